@@ -13,6 +13,9 @@ from typing import Any as _Any
 _HOMES = {
     "train": "api.train",
     "Run": "results.run",
+    "Features": "results.features",
+    "Score": "results.score",
+    "knn": "api.evaluate",
     "open_images": "data.sources",
     "Images": "data.images",
     "launch": "distributed.launcher",
