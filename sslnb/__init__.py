@@ -16,6 +16,8 @@ _HOMES = {
     "Features": "results.features",
     "Score": "results.score",
     "knn": "api.evaluate",
+    "load_trunk": "api.trunks",
+    "export_trunk": "api.trunks",
     "open_images": "data.sources",
     "Images": "data.images",
     "launch": "distributed.launcher",
