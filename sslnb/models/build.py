@@ -15,10 +15,11 @@ from typing import Any
 
 from torch import nn
 
-from .adapting import replace_batch_norm, shrink_stem
+from .adapting import can_shrink_stem, replace_batch_norm, shrink_stem
 from sslnb.models.architectures import (
     any_size_args,
     check_trunk_name,
+    is_timm_name,
     own_net,
     reset_weights,
     small_patch_args,
@@ -26,7 +27,7 @@ from sslnb.models.architectures import (
     timm_options,
 )
 from .layers import is_vit
-from .layouts import Weights, has_small_stem, implied_args, load_into, stem_padding
+from .layouts import Weights, check_unseen, has_small_stem, implied_args, load_into, stem_padding
 from .trunk import Preprocessing, Trunk
 from .weights import read_weights
 from ..references import is_reference, name_of, resolve, unknown
@@ -36,10 +37,6 @@ _all_ = ["check_trunk_name"]
 
 # %% ../../nbs/lib/models/build.ipynb #00aff655
 SMALL_IMAGE = 64
-
-
-def _is_timm(source: Any) -> bool:
-    return isinstance(source, str) and source != "convnet"
 
 
 def _change_norm(net: nn.Module, architecture: Mapping[str, Any]) -> None:
@@ -54,7 +51,7 @@ def _change_norm(net: nn.Module, architecture: Mapping[str, Any]) -> None:
 
 def _rebuild(source: Any, spec: Mapping[str, Any], image_size: int | None = None, **changes: Any) -> Trunk:
     architecture = {key: value for key, value in spec.items() if key != "preprocessing"} | changes
-    net = (timm_net if _is_timm(source) else own_net)(source, architecture["args"])
+    net = (timm_net if is_timm_name(source) else own_net)(source, architecture["args"])
     if architecture["stem_padding"] is not None:
         shrink_stem(net, architecture["stem_padding"])
     _change_norm(net, architecture)
@@ -62,20 +59,23 @@ def _rebuild(source: Any, spec: Mapping[str, Any], image_size: int | None = None
     return Trunk(net, replace(preprocessing, size=image_size or preprocessing.size), architecture)
 
 
-def _makes_networks(source: Any) -> bool:
-    made = source if isinstance(source, type) else inspect.get_annotations(source).get("return")
+def _makes_networks(source: Any, name: str) -> bool:
+    if "#" in name and name_of(source) == name:  # the user gave it to this very process
+        return True
+    made = source if isinstance(source, type) else inspect.get_annotations(source, eval_str=True).get("return")
     return isinstance(made, type) and issubclass(made, nn.Module)
 
 
 def trunk_from_spec(spec: Mapping[str, Any]) -> Trunk:
     "The trunk that `spec` describes, with random weights. Nothing is downloaded."
     try:
+        check_trunk_name(spec["trunk"])
         source = resolve(spec["trunk"])
     except LookupError as error:
         raise LookupError(f"{error} Then pass it with the run: load_trunk(MyTrunk(), weights=run).") from error
     is_built = isinstance(source, nn.Module) or not callable(source)
     # A spec may come from someone else's run, and must not get `os:system` called with arguments of its choice.
-    if not is_built and spec["args"] and "#" not in name_of(source) and not _makes_networks(source):
+    if not is_built and spec["args"] and not _makes_networks(source, spec["trunk"]):
         raise ValueError(
             f"The run would call {spec['trunk']} with {spec['args']}, and nothing says that this makes a network. "
             "Annotate the function with `-> nn.Module`, or pass it yourself: load_trunk(function, weights=run)."
@@ -86,10 +86,16 @@ def trunk_from_spec(spec: Mapping[str, Any]) -> Trunk:
     return trunk
 
 # %% ../../nbs/lib/models/build.ipynb #90044413
+def _check_same_network(name: str, saved: Weights) -> None:
+    "Two networks can share every shape and compute different things."
+    theirs = (saved.spec or {}).get("trunk", name)
+    if not is_reference(name) and name.split(".")[0] != theirs.split(".")[0]:
+        raise ValueError(f"{saved.name} holds a {theirs}, not a {name}. Give that as the trunk.")
+
+
 def _like_saved(source: Any, name: str, saved: Weights, asked: dict[str, Any], image_size: int | None) -> Trunk:
     spec: Any = saved.spec
-    if _is_timm(source) and not is_reference(spec["trunk"]) and name.split(".")[0] != spec["trunk"].split(".")[0]:
-        raise ValueError(f"{saved.name} holds a {spec['trunk']}, not a {name}. Use trunk={spec['trunk']!r}.")
+    _check_same_network(name, saved)
     for key, unset in {"stem": "auto", "norm": "batch"}.items():
         if asked[key] not in (unset, spec[key]):
             raise ValueError(f"{key}={asked[key]!r}, but {saved.name} was made with {spec[key]!r}. Leave {key} unset.")
@@ -99,9 +105,7 @@ def _like_saved(source: Any, name: str, saved: Weights, asked: dict[str, Any], i
 
 def _timm_args(name: str, saved: Weights | None, small: bool, size: int | None) -> tuple[dict[str, Any], bool]:
     "The arguments for timm, and whether the stem is still to be cut down afterwards."
-    import timm
-
-    options, config = timm_options(name), timm.get_pretrained_cfg(name)
+    options = timm_options(name)
     args = any_size_args(options)
     patch = small_patch_args(name, options, size or 32) if small else {}
     if size and "img_size" in options:
@@ -109,7 +113,7 @@ def _timm_args(name: str, saved: Weights | None, small: bool, size: int | None) 
     implied = {key: value for key, value in implied_args(saved).items() if key in options} if saved else {}
     if not small_patch_args(name, options, 32):
         implied = {}  # other stems are not plain patches, so their shapes do not tell
-    return args | patch | implied, small and not patch and not getattr(config, "fixed_input_size", False)
+    return args | patch | implied, small and not patch
 
 
 def _preprocessing(net: Any, own: bool, size: int | None) -> Preprocessing:
@@ -141,13 +145,15 @@ def _new(source: Any, name: str, weights: Any, asked: dict[str, Any], size: int 
     saved, pretrained = weights if isinstance(weights, Weights) else None, weights == "pretrained"
     args, stem = dict(asked["args"]), asked["stem"]
     padding = args.pop("stem_padding", None)
-    if pretrained and (not _is_timm(source) or stem == "small" or asked["norm"] != "batch"):
+    if pretrained and (not is_timm_name(source) or stem == "small" or asked["norm"] != "batch"):
         raise ValueError(
             f"There are no pretrained weights for {name} with stem={stem!r} and norm={asked['norm']!r}: only for "
             "timm's names with their stock stem and norm. Use weights=None, or give a file."
         )
-    small = stem == "small" or (stem == "auto" and _is_timm(source) and not weights and (size or 224) <= SMALL_IMAGE)
-    if _is_timm(source):
+    small = stem == "small" or (
+        stem == "auto" and is_timm_name(source) and not weights and (size or 224) <= SMALL_IMAGE
+    )
+    if is_timm_name(source):
         chosen, cut = _timm_args(name, saved, small, size)
         if pretrained and chosen.get("dynamic_img_size"):
             chosen.pop("img_size", None)  # the position embedding stays as trained, and is resampled at each call
@@ -161,13 +167,13 @@ def _new(source: Any, name: str, weights: Any, asked: dict[str, Any], size: int 
         small = cut = True
     if cut:
         padding = padding or (stem_padding(saved) if saved else 1)
-        small = cut = shrink_stem(net, padding)
+        small = cut = can_shrink_stem(net, size or 32) and shrink_stem(net, padding)
     if stem == "small" and not small and source != "convnet":
         raise ValueError(f"{name} has no stem that sslnb can shrink. Use stem='stock'.")
     architecture = {"trunk": name, "args": args, "stem": "small" if small else "stock", "norm": asked["norm"]}
     architecture["stem_padding"] = padding if cut else None
     _change_norm(net, architecture)
-    own = pretrained or not _is_timm(source) or (saved is not None and "." in name)
+    own = pretrained or not is_timm_name(source) or (saved is not None and "." in name)
     return Trunk(net, _preprocessing(net, own, size or (32 if small or source == "convnet" else None)), architecture)
 
 
@@ -208,6 +214,7 @@ def build_trunk(
         built = _new(source, name, weights, asked, image_size)
     if isinstance(weights, Weights):
         load_into(built.net, weights)
+        check_unseen(built.net, weights, asked["args"])
         built.value_range = weights.value_range
     return built.train().freeze(freeze).checkpoint_activations(checkpoint_segments)
 
@@ -217,6 +224,8 @@ def _copy(trunk: Trunk, weights: Any, asked: dict[str, Any], image_size: int | N
     changes = asked["stem"] not in ("auto", spec["stem"]) or asked["norm"] not in ("batch", spec["norm"])
     if changes or asked["args"] or weights == "pretrained":
         raise ValueError("A Trunk is already built. Give its name for another stem, norm, args or 'pretrained'.")
+    if isinstance(weights, Weights):
+        _check_same_network(spec["trunk"], weights)
     copy = deepcopy(trunk).cpu()
     preprocessing = Preprocessing(**(getattr(weights, "spec", None) or spec)["preprocessing"])
     copy.preprocessing = replace(preprocessing, size=image_size or preprocessing.size)

@@ -6,7 +6,6 @@
 __all__ = ['OUTPUT', 'Layer', 'is_resnet', 'is_vit', 'name_layers', 'parse_pooling', 'pool']
 
 # %% ../../nbs/lib/models/layers.ipynb #ec094b45
-import math
 import re
 from collections import Counter
 from dataclasses import dataclass
@@ -50,7 +49,8 @@ def is_resnet(net: nn.Module) -> bool:
 def is_vit(net: Any) -> bool:
     "Whether `net` is laid out as timm's plain vision transformers are."
     has_parts = all(hasattr(net, name) for name in ("patch_embed", "blocks", "norm", "num_prefix_tokens"))
-    return has_parts and hasattr(net.patch_embed, "dynamic_feat_size")
+    # CaiT's class token joins only after its `blocks`.
+    return has_parts and hasattr(net.patch_embed, "dynamic_feat_size") and not hasattr(net, "blocks_token_only")
 
 
 def _resnet_layers(net: nn.Module) -> dict[str, Layer]:
@@ -72,15 +72,16 @@ def _vit_layers(net: Any) -> dict[str, Layer]:
 
 def _timm_layers(net: Any, outputs: dict[str, Tensor]) -> dict[str, Layer]:
     stages, aliases = {}, {}
-    for stage in net.feature_info:
-        path = stage["module"]
+    for stage in getattr(net, "feature_info", None) or ():
+        path = stage.get("module")
         if path not in outputs:
             continue
         shape, width = outputs[path].shape, stage["num_chs"]
         channels_last = len(shape) == 4 and shape[-1] == width and (shape[1] != width or _says_channels_last(net))
         aliases[path] = Layer((path,), "channels last" if channels_last else "whole")
-        stages[f"res{round(math.log2(stage['reduction']))}"] = aliases[path]
-    return (stages if len(stages) > 1 else {}) | aliases
+        stages[stage["reduction"]] = aliases[path]
+    last = list(stages.values())[-5:] if len(stages) > 1 else []
+    return {f"res{i}": layer for i, layer in enumerate(last, 6 - len(last))} | aliases
 
 
 def _says_channels_last(net: nn.Module) -> bool:
@@ -95,10 +96,10 @@ def name_layers(net: nn.Module, run: Call) -> dict[str, Layer]:
         layers = _resnet_layers(net)
     elif is_vit(net):
         layers = _vit_layers(net)
-    elif isinstance(getattr(net, "feature_info", None), list):
-        layers = _timm_layers(net, outputs)
     else:
-        layers = {call.path: Layer((call.path,)) for call in run.children}
+        layers = _timm_layers(net, outputs) or {call.path: Layer((call.path,)) for call in run.children}
+        if type(net).__module__ == "torchvision.models.swin_transformer":
+            layers |= {path: Layer((path,), "channels last") for path in ("features", "norm")}
     found = {name: layer for name, layer in layers.items() if name != OUTPUT and outputs.keys() >= set(layer.paths)}
     return found | {OUTPUT: Layer(("",))}
 
