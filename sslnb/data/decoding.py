@@ -8,8 +8,9 @@ __all__ = ['DECODER_VERSION', 'MAX_PIXELS', 'UnreadableImage', 'reading', 'deep_
 # %% ../../nbs/lib/data/decoding.ipynb #a725b37d
 import io
 import re
+import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 import numpy as np
@@ -61,6 +62,11 @@ def _check_bands(file: IO[bytes], head: bytes) -> None:
         raise ValueError("its bands are deeper than 8 bits and stored as separate planes. Save them interleaved")
 
 
+def _raw_mode(image: ImageFile.ImageFile) -> str:
+    args = image.tile[0].args if image.format in ("PNG", "TIFF") else ""
+    return str(args[0] if isinstance(args, tuple) else args)
+
+
 def _open(file: IO[bytes]) -> ImageFile.ImageFile:
     "The image in `file`, with only its header read."
     file.seek(0)
@@ -73,6 +79,9 @@ def _open(file: IO[bytes]) -> ImageFile.ImageFile:
         image = JpegImagePlugin.JpegImageFile(file)
     elif head.startswith(b"\x89PNG"):
         image = PngImagePlugin.PngImageFile(file)
+        # Pillow widens 2- and 4-bit greys to 8 bits, but not the grey that is marked as transparent.
+        if (levels := {"L;2": 3, "L;4": 15}.get(_raw_mode(image))) and image.info.get("transparency", 255) <= levels:
+            image.info["transparency"] *= 255 // levels
     else:
         Image.init()
         try:
@@ -94,19 +103,15 @@ def _refuse_truncation(image: Any, file: IO[bytes]) -> None:
     read = image.load_read if image.format == "PNG" else file.read
 
     def read_or_fail(size: int) -> bytes:
-        if data := read(size):
-            return data
+        with suppress(IndexError, struct.error):
+            if data := read(size):
+                return data
         raise OSError("image file is truncated")
 
     if image.format not in ("WEBP", "AVIF"):
         image.load_read = read_or_fail
 
 # %% ../../nbs/lib/data/decoding.ipynb #f2ec44d9
-def _raw_mode(image: ImageFile.ImageFile) -> str:
-    args = image.tile[0].args if image.format in ("PNG", "TIFF") else ""
-    return str(args[0] if isinstance(args, tuple) else args)
-
-
 def _unpack_as(file: IO[bytes], raw_mode: str) -> np.ndarray:
     image = _open(file)
     image.tile = [
@@ -150,7 +155,7 @@ def _flatten(image: Image.Image) -> Image.Image:
 def to_rgb(image: Any, value_range: ValueRange | None = None) -> np.ndarray:
     """A PIL image, array or tensor (HW, HWC or CHW) as contiguous, writable uint8 HxWx3, which may share its memory.
 
-    `value_range` scales anything deeper than 8 bits. Without it floats run from 0 to 1, and integers over the bits they use.
+    `value_range` scales anything deeper than 8 bits. By default floats run from 0 to 1, integers over their bits.
     """
     if isinstance(image, Image.Image) and not is_deep(image):
         return np.array(_flatten(image))

@@ -21,6 +21,7 @@ import PIL
 from .decoding import DECODER_VERSION, UnreadableImage, decode, deep_pixels, reading
 from .pixels import ValueRange, find_range
 from .rows import Joined, Rows, Texts, digest, unique_names
+from .tars import open_member
 
 # %% ../../nbs/lib/data/images.ipynb #5e9aa156
 def require_mostly_readable(skipped: Mapping[str, str], total: int, description: str) -> None:
@@ -75,7 +76,8 @@ class Images:
 
     def check(self) -> None:
         "Read a small sample, and raise a ValueError that says why if it is mostly unreadable."
-        sample, skipped = {self.paths[row]: row for row in _sample(len(self), 32)}, {}
+        sample = {self.paths[row]: row for row in _sample(len(self), 32)}
+        skipped: dict[str, str] = {}
         for tried, (path, row) in enumerate(sample.items()):
             if 2 * (tried - len(skipped)) >= len(sample):
                 return
@@ -172,12 +174,19 @@ def join(parts: Sequence[Images]) -> Images:
     if len(parts) == 1:
         return parts[0]
     classes = list(dict.fromkeys(name for part in parts for name in part.classes))
-    labels = [np.full(len(part), -1) if part.labels is None else part.with_classes(classes).labels for part in parts]
+    parts = [part.with_classes(classes) for part in parts]
+    labels = [np.full(len(part), -1) if part.labels is None else part.labels for part in parts]
     description = " + ".join(part.description for part in parts[:3]) + " + ..." * (len(parts) > 3)
-    return Images(Joined.of([part.rows for part in parts]), description, np.concatenate(labels), classes)
+    images = Images(Joined.of([part.rows for part in parts]), description, np.concatenate(labels), classes)
+    settled = {part._range if isinstance(part._range, tuple) else None for part in parts}
+    return images.with_value_range(settled.pop()) if len(settled) == 1 else images
 
 # %% ../../nbs/lib/data/images.ipynb #298ad1e0
 def read_path(path: str | Path, short_side: int | None = None, value_range: ValueRange | None = None) -> np.ndarray:
     "The image at an entry of `Images.paths`: a file or a tar member. Raises `UnreadableImage`."
-    with reading(str(path)), Path(path).open("rb") as file:
+    tar = next((parent for parent in Path(path).parents if parent.suffix.lower() == ".tar" and parent.is_file()), None)
+    with (
+        reading(str(path)),
+        open_member(tar, str(Path(path).relative_to(tar))) if tar else Path(path).open("rb") as file,
+    ):
         return decode(file, short_side, value_range)

@@ -62,7 +62,8 @@ def find_range(images: Iterable[np.ndarray]) -> ValueRange | None:
         return 0.0, 2.0 ** max(8, int(high).bit_length()) - 1
     if high > 1.25:
         return 0.0, 2.0 ** math.ceil(high).bit_length() - 1
-    return 0.0, high if 0 < high < 1 / 16 else 1.0
+    was_8_bit = abs(high * 255 - round(high * 255)) < 1e-4 and high > 1e-3
+    return 0.0, high if 0 < high < 1 / 16 and not was_8_bit else 1.0
 
 # %% ../../nbs/lib/data/pixels.ipynb #ef913b6f
 def _default_range(pixels: np.ndarray) -> ValueRange | None:
@@ -90,4 +91,4 @@ def array_to_rgb(pixels: np.ndarray, value_range: ValueRange | None = None) -> n
             opaque = 65535 if pixels.dtype.str.endswith("u2") and alpha.max() > high else high
             colours = 1 - (1 - colours) * np.nan_to_num(alpha / opaque).clip(0, 1)
         colours = (colours * 255).round().astype(np.uint8)
-    return np.require(colours.repeat(3, axis=2) if colours.shape[2] == 1 else colours, requirements="CW")
+    return np.require(colours.repeat(3, axis=2) if colours.shape[2] == 1 else colours, requirements=["C", "W"])
