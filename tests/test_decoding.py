@@ -44,6 +44,7 @@ def tiff(pixels, order="<", deflate=False, extra=None, planar=1):
     data += bytes(len(data) % 2)
     tags = {256: width, 257: height, 258: 8 * pixels.itemsize, 259: 8 if deflate else 1, 262: 2 if bands > 2 else 1}
     tags |= {273: 8, 277: bands, 278: height, 279: len(data), 284: planar} | ({} if extra is None else {338: extra})
+    tags[339] = {"u": 1, "i": 2, "f": 3}[pixels.dtype.kind]
     entries = b"".join(struct.pack(f"{order}HHIH2x", tag, 3, 1, value) for tag, value in tags.items())
     head = (b"II" if order == "<" else b"MM") + struct.pack(f"{order}HI", 42, 8 + len(data))
     return head + data + struct.pack(f"{order}H", len(tags)) + entries + bytes(4)
@@ -150,6 +151,17 @@ def test_float_and_signed_files(read):
     assert read(encoded(np.array([[-1000, 0, 3000]], np.int32), "TIFF"))[0, :, 0].tolist() == [0, 64, 255]
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.int32, np.float32])
+@pytest.mark.parametrize(("order", "deflate"), list(product("<>", [False, True])))
+def test_byte_order_and_compression_do_not_matter(read, dtype, order, deflate):
+    pixels = TWELVE_BITS[:, :, :1]
+    assert np.array_equal(read(tiff(pixels.astype(dtype), order, deflate))[:, :, :1], np.round(pixels / 4095 * 255))
+
+
+def test_a_dim_sensor_is_not_black(read):
+    assert read(tiff(TWELVE_BITS[:, :, :1] >> 7)).max() == 255
+
+
 def test_one_range_serves_a_set_and_its_splits(tmp_path):
     for name, value in {"train/bright": 4000, "train/dim": 400, "test/dim": 400}.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
@@ -182,6 +194,7 @@ def test_a_few_deep_files_among_many(tmp_path):
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not a JPEG"),
         (tiff(np.zeros((4, 4, 13), np.uint16)), "13 bands"),
         (tiff(np.zeros((4, 4, 4), np.uint8), extra=0), "4 bands"),
+        (tiff(TWELVE_BITS.astype(np.float32)), "floats or signed"),
         (tiff(TWELVE_BITS, planar=2), "separate planes"),
         (encoded(RGB[:, :, 0], "TIFF", description="ImageJ=1.54\nimages=5\nchannels=5\n"), "5 bands"),
         (png([b""], 50_000, 50_000, 8, 2), "50000 x 50000 is past the limit"),

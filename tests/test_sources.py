@@ -244,7 +244,7 @@ def test_tables_that_cannot_be_read_say_why(tmp_path, data, message):
 
 def test_numbers_as_labels_and_names_of_awkward_rows(tmp_path):
     tree(tmp_path, "a/1.png", "b/1,2.png", "lists/3.png")
-    (tmp_path / "lists/l.txt").write_text("../a/1.png 10\n../b/1,2.png 2.0\n../a/1.png '-1\n3.png\ngone.png 2\n")
+    (tmp_path / "lists/l.txt").write_text("../a/1.png 1.00e+01\n../b/1,2.png 2.0\n../a/1.png '-1\n3.png\ngone.png 2\n")
     images = open_images(tmp_path / "lists/l.txt")
     assert images.labels.tolist() == [10, 2, -1, -1, 2] and images.classes[10] == "10"
     assert images.names == ["a/1.png", "b/1,2.png", "a/1~2.png", "lists/3.png", "lists/gone.png"]
@@ -410,6 +410,7 @@ def test_check_allows_some_bad_files_but_not_most(tmp_path):
         (7, {}, "from a int"),
         (PIXELS[0], {}, "not as shape"),
         (np.zeros((2, 13, 8, 8)), {}, "8 bands"),
+        (np.zeros((2, 4, 8, 8), np.uint16), {}, "4 bands"),
         ((PIXELS, [0, 1]), {}, "6 images, but the labels"),
         (PIXELS, {"limit": 0}, "limit=0"),
         (PIXELS, {"split": "tset"}, "Did you mean 'test'"),

@@ -77,8 +77,8 @@ def array_images(array: Any) -> Images:
         array = array.detach().cpu()
         array = (array.float() if array.is_floating_point() else array).numpy()
         array = array.transpose(0, 2, 3, 1) if len(shape) == 4 and shape[1] in (1, 3, 4) else array
-    if len(array):
-        as_array(array[0])
+    if len(array) and as_array(array[0]).shape[2] == 4 and array.dtype != np.uint8:
+        raise ValueError(f"{description} has 4 bands. Keep the one or three you want, or give RGBA as uint8.")
     return Images(_Array(array, np.arange(len(array)), file), description)
 
 

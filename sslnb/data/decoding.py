@@ -58,6 +58,8 @@ def _check_bands(file: IO[bytes], head: bytes) -> None:
     channels = max(bands, int(paged[1]) if paged else 0)
     if channels > min(bands, 4) or 0 in extra or len(extra) > 1:
         raise ValueError(f"it has {channels} bands that are not RGB or alpha. Save the one or three you want")
+    if bands > 1 and {2, 3} & set(tags.get(TiffImagePlugin.SAMPLEFORMAT, ())):
+        raise ValueError("its colours are floats or signed. Save them as 8- or 16-bit unsigned, or in a .npy array")
     if bands > 1 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and tags[TiffImagePlugin.BITSPERSAMPLE][0] > 8:
         raise ValueError("its bands are deeper than 8 bits and stored as separate planes. Save them interleaved")
 
@@ -112,25 +114,26 @@ def _refuse_truncation(image: Any, file: IO[bytes]) -> None:
         image.load_read = read_or_fail
 
 # %% ../../nbs/lib/data/decoding.ipynb #f2ec44d9
-def _unpack_as(file: IO[bytes], raw_mode: str) -> np.ndarray:
-    image = _open(file)
+def _unpacked_as(image: ImageFile.ImageFile, raw_mode: str) -> ImageFile.ImageFile:
     image.tile = [
         tile._replace(args=(raw_mode, *tile.args[1:]) if isinstance(tile.args, tuple) else raw_mode)
         for tile in image.tile
     ]
-    return np.asarray(image)
+    return image
 
 
 def _deep_pixels(image: ImageFile.ImageFile, file: IO[bytes]) -> np.ndarray | None:
     "The samples of an image deeper than 8 bits as HWC, any alpha last; None, from the header alone, for other images."
     layout, _, order = _raw_mode(image).partition(";16")
     if is_deep(image):
+        if getattr(image, "use_load_libtiff", False):  # libtiff has swapped the bytes, and Pillow would again.
+            _unpacked_as(image, _raw_mode(image).replace("B", "N"))
         pixels = as_array(image)
     elif order and layout == "LA":
-        pixels = _unpack_as(file, "RGBA").view(">u2")
+        pixels = np.asarray(_unpacked_as(image, "RGBA")).view(">u2")
     elif order and layout in ("RGB", "RGBA"):
-        reverse = "L" if order == "B" else "B"
-        pixels = np.asarray(image).astype(np.uint16) << 8 | _unpack_as(file, f"{layout};16{reverse}")
+        high = np.asarray(image).astype(np.uint16)
+        pixels = high << 8 | np.asarray(_unpacked_as(_open(file), f"{layout};16{'L' if order == 'B' else 'B'}"))
     else:
         return None
     if (clear := image.info.get("transparency")) is not None:

@@ -176,7 +176,8 @@ def find_images(source: Any, relocate: Relocate = None) -> Found:
         for key in source:
             if not split_named(str(key)):
                 raise ValueError(unknown("split", key, SPLITS))
-        return _joined(list(source.values()), [split_named(key) for key in source], relocate)
+        keys = sorted(source)
+        return _joined([source[key] for key in keys], [split_named(key) for key in keys], relocate)
     if hasattr(source, "__array__") and hasattr(source, "shape"):
         if len(source.shape) != 1:
             return _unsplit(array_images(source if hasattr(source, "detach") else np.asanyarray(source)))

@@ -132,9 +132,12 @@ def number_names(names: Sequence[str | None]) -> tuple[np.ndarray, list[str]]:
 def number_labels(values: Iterable[Any]) -> tuple[np.ndarray, list[str]]:
     "As `number_names`, for labels that may be whole numbers, as such or as text. A negative one is no label."
     labels, classes = number_names(["" if value is None or value != value else str(value) for value in values])
-    if not all(re.fullmatch(r"-?\d{1,18}([.,]0)?", name) for name in classes):
+    # As typed, or as pandas and np.savetxt write them. `007` is a name, which may have to match a folder's.
+    whole = r"-?((?!0\d)\d{1,15}(\.0+|,0)?|\d(\.\d+)?[eE]\+0\d)"
+    parsed = [float(name.replace(",", ".")) if re.fullmatch(whole, name) else 0.5 for name in classes]
+    if not all(number.is_integer() for number in parsed):
         return labels, classes
-    numbers = np.array([*(max(-1, int(re.split("[.,]", name)[0])) for name in classes), -1])
+    numbers = np.array([*(max(-1, int(number)) for number in parsed), -1])
     # Years and catalogue numbers are names: as indices they would make thousands of empty classes.
     kept = np.arange(numbers.max() + 1) if numbers.max() < max(1000, 2 * len(classes)) else np.unique(numbers)[1:]
     return np.where(numbers < 0, -1, np.searchsorted(kept, numbers))[labels], [str(number) for number in kept]

@@ -42,24 +42,26 @@ def as_array(image: Any) -> np.ndarray:
     return pixels.transpose(1, 2, 0) if first and (is_tensor or not last) else pixels
 
 # %% ../../nbs/lib/data/pixels.ipynb #a3b6065e
-def _extremes(pixels: np.ndarray) -> tuple[float, float, bool]:
+def _extremes(pixels: np.ndarray) -> tuple[float, float, np.dtype]:
     step = 1 + math.isqrt(pixels.size) // 1024
     colours = pixels[::step, ::step, : 3 if pixels.shape[2] > 2 else 1]
     finite = colours[np.isfinite(colours)]
     low, high = np.quantile(finite, [0.001, 0.999], method="nearest") if finite.size else (0, 0)
-    return float(low), float(high), pixels.dtype.kind == "f"
+    return float(low), float(high), pixels.dtype
 
 
 def find_range(images: Iterable[np.ndarray]) -> ValueRange | None:
     "The values that become black and white in these HWC arrays; None if there are no arrays."
     if not (extremes := [_extremes(pixels) for pixels in images]):
         return None
-    lows, highs, floats = zip(*extremes, strict=True)
+    lows, highs, types = zip(*extremes, strict=True)
     low, high = min(lows), max(highs)
     if low < -0.05 * abs(high):
         return low, high if high > low else low + 1
-    if not all(floats):
-        return 0.0, 2.0 ** max(8, int(high).bit_length()) - 1
+    if any(dtype.kind != "f" for dtype in types):
+        # Sixteen bits come from a sensor, however dim. Wider integers are mostly 8-bit values in NumPy's default type.
+        fewest_bits = 1 if all(dtype.itemsize == 2 for dtype in types) and high else 8
+        return 0.0, 2.0 ** max(fewest_bits, int(high).bit_length()) - 1
     if high > 1.25:
         return 0.0, 2.0 ** math.ceil(high).bit_length() - 1
     was_8_bit = abs(high * 255 - round(high * 255)) < 1e-4 and high > 1e-3
