@@ -63,7 +63,7 @@ def small_patch_args(name: str, options: Collection[str], size: int) -> dict[str
     def among(*families: str) -> bool:
         return timm.model_entrypoint(name).__module__.rpartition(".")[2] in families and "patch_size" in options
 
-    if among("convnext", "swin_transformer", "swin_transformer_v2"):
+    if among("convnext", "swin_transformer", "swin_transformer_v2") and "_ols" not in name:  # overlapping stem
         return {"patch_size": 1 if size <= 32 else 2}
     if among("vision_transformer", "deit", "eva", "beit", "cait", "vision_transformer_relpos"):
         return {"patch_size": 4 if size <= 48 else 8}
@@ -109,8 +109,12 @@ def own_net(source: Any, args: Mapping[str, Any]) -> nn.Module:
     if isinstance(source, str):
         from sslnb.models.convnet import convnet
 
-        return convnet(**args)
+        source = convnet
     if callable(source) and not isinstance(source, nn.Module):
+        try:
+            inspect.signature(source).bind(**args)
+        except TypeError as error:
+            raise ValueError(f"The trunk cannot be built with {dict(args)}: {error}. Check trunk_args.") from error
         source = source(**args)
     elif args:
         raise ValueError("trunk_args cannot change a trunk that is already built. Pass its class, or drop trunk_args.")

@@ -13,6 +13,7 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 
 from .adapting import can_shrink_stem, replace_batch_norm, shrink_stem
@@ -32,10 +33,10 @@ from .trunk import Preprocessing, Trunk
 from .weights import read_weights
 from ..references import is_reference, name_of, resolve, unknown
 
-# %% ../../nbs/lib/models/build.ipynb #4f3560a2
+# %% ../../nbs/lib/models/build.ipynb #4c370e5a
 _all_ = ["check_trunk_name"]
 
-# %% ../../nbs/lib/models/build.ipynb #00aff655
+# %% ../../nbs/lib/models/build.ipynb #26ada312
 SMALL_IMAGE = 64
 
 
@@ -66,6 +67,7 @@ def _makes_networks(source: Any, name: str) -> bool:
     return isinstance(made, type) and issubclass(made, nn.Module)
 
 
+@torch.inference_mode(False)
 def trunk_from_spec(spec: Mapping[str, Any]) -> Trunk:
     "The trunk that `spec` describes, with random weights. Nothing is downloaded."
     try:
@@ -85,7 +87,7 @@ def trunk_from_spec(spec: Mapping[str, Any]) -> Trunk:
         reset_weights(trunk.net)
     return trunk
 
-# %% ../../nbs/lib/models/build.ipynb #90044413
+# %% ../../nbs/lib/models/build.ipynb #603fd0ab
 def _check_same_network(name: str, saved: Weights) -> None:
     "Two networks can share every shape and compute different things."
     theirs = (saved.spec or {}).get("trunk", name)
@@ -185,6 +187,7 @@ def _plain(args: Mapping[str, Any] | None) -> dict[str, Any]:
     return dict(args or {})
 
 
+@torch.inference_mode(False)
 def build_trunk(
     trunk: Any,
     *,
@@ -196,7 +199,7 @@ def build_trunk(
     checkpoint_segments: int = 0,
     trunk_args: Mapping[str, Any] | None = None,
 ) -> Trunk:
-    "A new `Trunk` in training mode. Without `weights`, a module keeps its own and anything else draws from torch's RNG."
+    "A new `Trunk` in training mode. Without `weights`, a module keeps its own; the rest draw from torch's RNG."
     for what, value, valid in [("stem", stem, ("auto", "small", "stock")), ("norm", norm, ("batch", "layer", "group"))]:
         if value not in valid:
             raise ValueError(unknown(what, value, valid))

@@ -146,7 +146,7 @@ _RESNET_CHILDREN = dict(zip("014567", ["conv1", "bn1", "layer1", "layer2", "laye
 _VISSL_VIT = {"class_token": "cls_token", "pos_embedding": "pos_embed"}
 
 
-def _translate(tensors: dict[str, Tensor], net: nn.Module) -> dict[str, Tensor]:
+def _translate(tensors: dict[str, Tensor], net: Any) -> dict[str, Tensor]:
     "`tensors` under the names that `net` uses."
     if is_resnet(net):  # lightly keeps a ResNet as nn.Sequential(*resnet.children())
         return {re.sub(r"^\d\b", lambda m: _RESNET_CHILDREN.get(m[0], m[0]), k): v for k, v in tensors.items()}

@@ -22,15 +22,24 @@ def _follows(before: Call, after: Call) -> bool:
     return after.given == (before.returned, *before.given[1:])
 
 
-def _pieces(call: Call) -> Iterator[Call]:
-    "The smallest modules within `call` that run one after the other."
+def _is_chain(call: Call) -> bool:
+    inner = call.children
+    ends_match = bool(inner) and inner[0].given == call.given and inner[-1].returned == call.returned
+    return ends_match and all(_follows(*pair) for pair in pairwise(inner))
+
+
+def _pieces(call: Call) -> list[Call]:
+    "The smallest modules that, run one after the other, make up `call`."
+    return [piece for child in call.children for piece in _pieces(child)] if _is_chain(call) else [call]
+
+
+def _largest(call: Call, segment: set[str]) -> Iterator[str]:
+    "The paths of the largest modules within `call` whose pieces all lie in `segment`."
     for child in call.children:
-        inner = child.children
-        is_chain = inner and inner[0].given == child.given and inner[-1].returned == child.returned
-        if is_chain and all(_follows(*pair) for pair in pairwise(inner)):
-            yield from _pieces(child)
-        else:
-            yield child
+        if {piece.path for piece in _pieces(child)} <= segment:
+            yield child.path
+        elif _is_chain(child):
+            yield from _largest(child, segment)
 
 
 def _stored(call: Call) -> int:
@@ -41,7 +50,8 @@ def _stored(call: Call) -> int:
 def plan_segments(run: Call, count: int) -> list[list[str]]:
     "The paths of the modules in each of about `count` segments of the traced `run`."
     times = Counter(call.path for call in run.walk())
-    pieces = [piece for piece in _pieces(run) if times[piece.path] == 1 and isinstance(piece.output, Tensor)]
+    pieces = [piece for child in run.children for piece in _pieces(child)]
+    pieces = [piece for piece in pieces if times[piece.path] == 1 and isinstance(piece.output, Tensor)]
     total, done = sum(map(_stored, pieces)), 0
     segments: list[list[str]] = []
     previous, previous_share = None, 0
@@ -51,7 +61,7 @@ def plan_segments(run: Call, count: int) -> list[list[str]]:
             segments.append([])
         segments[-1].append(piece.path)
         previous, previous_share, done = piece, share, done + _stored(piece)
-    return segments
+    return [list(_largest(run, set(segment))) for segment in segments]
 
 # %% ../../nbs/lib/models/recompute.ipynb #9861ef6f
 @contextmanager

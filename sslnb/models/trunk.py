@@ -42,6 +42,15 @@ class _Done(Exception):
     "The deepest layer asked for has been computed."
 
 
+def _touches(segment: list[str], paths: set[str]) -> bool:
+    "Whether one of `paths` ends while `segment` is running."
+    return any(
+        f"{path}.".startswith(f"{piece}.") or (piece.startswith(f"{path}.") and not segment[-1].startswith(f"{path}."))
+        for path in paths
+        for piece in segment
+    )
+
+
 class Trunk(nn.Module):
     "`net` as a feature extractor. `architecture` is the plain data from which `net` can be built again."
 
@@ -96,13 +105,14 @@ class Trunk(nn.Module):
         "Each of `layers`, in the order asked. Nothing deeper than the deepest of them is computed."
         asked = {layer: self._layers[layer.partition(":")[0]] for layer in self.check_layers(layers)}
         paths = {path for layer in asked.values() for path in layer.paths}
-        segments = self._segments if torch.is_grad_enabled() else []
+        # A segment cannot be left halfway, so those that hold a layer asked for run in the plain way.
+        segments = [s for s in self._segments if torch.is_grad_enabled() and not _touches(s, paths)]
         outputs: dict[str, Tensor] = {}
 
         def keep(path: str, module: nn.Module, args: Any, output: Tensor) -> None:
             last = len(outputs) == len(paths) - 1
-            outputs[path] = output if last and not segments else output.clone()  # the next module may work in place
-            if last and not segments:  # a segment cannot be left halfway
+            outputs[path] = output if last else output.clone()  # the next module may work in place
+            if last:
                 raise _Done
 
         with ExitStack() as hooks, suppress(_Done):
