@@ -13,14 +13,11 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from .folder import Blocks, check_target, read_folder, write_folder
+from .folder import Blocks, check_target, read_folder, row_blocks, write_folder
 from .labels import encode_labels
 from .paths import Paths
 
 # %% ../../nbs/lib/results/result.ipynb #0394eaaf
-_BLOCK_BYTES = 16 << 20
-
-
 def _describe(
     rows: int,
     paths: Iterable[str | os.PathLike[str]] | None = None,
@@ -124,8 +121,8 @@ class Result:
 
     def save(self, out: str | os.PathLike[str]) -> Self:
         "Store the result in the folder `out`, and return the stored copy."
-        step = max(1, _BLOCK_BYTES // sum(array[:1].nbytes for array in self.arrays.values()))
-        blocks = ({name: a[i : i + step] for name, a in self.arrays.items()} for i in range(0, len(self), step))
+        parts = row_blocks(len(self), sum(array[:1].nbytes for array in self.arrays.values()))
+        blocks = ({name: array[part] for name, array in self.arrays.items()} for part in parts)
         extras = {name: getattr(self, name) for name in self.extras}
         return self.write(out, blocks, rows=len(self), **self.about(), **extras)
 
