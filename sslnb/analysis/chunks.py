@@ -7,8 +7,9 @@ __all__ = ['Array', 'Device', 'BLOCK_BYTES', 'RESIDENT_BYTES', 'pick_device', 'b
            'labelled_rows', 'check_widths']
 
 # %% ../../nbs/lib/analysis/chunks.ipynb #6b5ca9fa
+import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -51,6 +52,7 @@ class Rows:
             raise ValueError(f"Features need one row an image, as (n, d), but have shape {tuple(self.array.shape)}.")
         self.device, self.keep, self.unit = pick_device(device), keep, unit
         self.width = math.prod(self.array.shape[1:])
+        self._steps: tuple[Callable[[Tensor], Tensor], ...] = ()
         self._held: Tensor | None = None
 
     def __len__(self) -> int:
@@ -69,15 +71,37 @@ class Rows:
         if not norms.isfinite().all():
             row = np.arange(len(self.array))[where][int(norms.isfinite().int().argmin())]
             raise ValueError(f"Row {row} of the features holds NaN or infinity. Leave it out, or extract in fp32.")
-        return block.div_(norms.clamp_min(1e-30)) if self.unit else block
+        if self.unit:
+            block /= norms.clamp_min(1e-30)
+        for step in self._steps:
+            block = step(block)
+        return block
+
+    def subset(self, rows: np.ndarray) -> "Rows":
+        "Only `rows`, read when they are used."
+        other = copy.copy(self)
+        other.keep, other._held = rows if self.keep is None else self.keep[rows], None
+        return other
+
+    def through(self, step: Callable[[Tensor], Tensor]) -> "Rows":
+        "These rows after `step`, which is applied to each block as it is read and may change it in place."
+        other = copy.copy(self)
+        other._steps, other._held = (*self._steps, step), None
+        other.width = other[:1].shape[1]
+        return other
 
     def blocks(self, size: int | None = None) -> Iterator[tuple[slice, Tensor]]:
         "Each block of at most `size` rows, with its place."
-        most = block_rows(self.width, self.device)
+        most = block_rows(max(self.width, math.prod(self.array.shape[1:])), self.device)
         step = min(size or most, most)
         for start in range(0, len(self), step):
             place = slice(start, min(start + step, len(self)))
             yield place, self[place]
+
+    def sample(self, count: int, random: np.random.Generator) -> Tensor:
+        "At most `count` rows, drawn without replacement."
+        chosen = np.sort(random.choice(len(self), min(count, len(self)), replace=False))
+        return torch.cat([block for _, block in self.subset(chosen).blocks()])
 
     def hold(self) -> "Rows":
         "Keep the rows on the device if they fit the budget."
