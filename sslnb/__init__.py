@@ -42,6 +42,7 @@ _HOMES = {
     "Method": "methods.base",
     "Callback": "training.callback",
     "load_model": "api.model",
+    "parameters": "cli",
     "list_cache": "data.cache",
     "clear_cache": "data.cache",
 }

@@ -165,6 +165,8 @@ class Settings(Reading):
     "Peak learning rate, used as given. Default: base_lr scaled to batch_size."
     base_lr: Annotated[float, Field(ge=0)] | None = None
     "Peak rate at 256 images a step; scaled in proportion for sgd and lars, by the square root for adamw."
+    trunk_lr_scale: Annotated[float, Field(ge=0)] | None = None
+    "The trunk's rate as a share of the heads'. Default: 1, or 0.05 when starting from weights."
     weight_decay: Annotated[float, Field(ge=0)] | None = None
     "Never applied to norms and biases."
     momentum: float = Field(0.9, ge=0, lt=1)

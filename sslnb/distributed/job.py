@@ -122,11 +122,13 @@ class Job:
                     print(f"[rank {rank}] {line}" if every_rank else line)
 
     def wait(self, echo: str = "first") -> list[Any]:
-        "What each rank returned. Shows what the `first` rank prints, or `all`, or `none`. No process is left behind."
+        """What each rank returned. No process is left behind.
+
+        It shows what the `first` rank prints, or `all`. `none` is for the background, and ignores interrupts too."""
         try:
             deadline = float("inf")
             while self._live_ranks() or self.agent.poll() is None:
-                if stop_requested():
+                if echo != "none" and stop_requested():
                     (self.folder / "stop").touch()
                     if not self._ranks:  # still waiting for other machines: there is nothing to save
                         self.agent.kill()

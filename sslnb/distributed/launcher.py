@@ -74,7 +74,7 @@ def launch(fn: Callable[..., Any], *args: Any, **settings: Any) -> list[Any]:
     compute = validate(Compute, settings)
     where = describe_ranks(compute)
     if compute.nodes > 1 and compute.rendezvous is None and not joins_job(compute):
-        raise ValueError(f"nodes={compute.nodes} needs a rendezvous: one machine's host:port, or a shared file.")
+        raise ValueError(f"nodes={compute.nodes} needs a rendezvous: host:port, or a shared file.")
     if count_ranks(compute) > 1 and is_speaker(compute):
         print(f"Running on {where}.")
     if runs_here(compute):
