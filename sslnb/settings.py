@@ -95,7 +95,7 @@ class Compute(Group):
     "Where machines meet: host:port of one of them, or a file that all can see. Default: a file in out."
     restarts: Count = 0
     "How often to start again from the last checkpoint after a rank dies."
-    timeout_s: float = Field(1800, gt=0)
+    timeout_s: float = Field(default=1800, gt=0)
     "Seconds that ranks and machines wait for each other before giving up."
     in_process: bool = True
     "Run a single rank in the calling process, so that %debug works. Otherwise it is a child process."
@@ -118,7 +118,7 @@ class Reading(Compute):
     "Use only this many images: a seeded subset, balanced over the classes."
     relocate: Annotated[tuple[PathText, PathText], Structured] | None = None
     "[old, new]: a prefix to replace in the paths of a file list."
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     "Decides every random choice."
 
 # %% ../nbs/lib/settings.ipynb #40803cbf
@@ -169,7 +169,7 @@ class Settings(Reading):
     "The trunk's rate as a share of the heads'. Default: 1, or 0.05 when starting from weights."
     weight_decay: Annotated[float, Field(ge=0)] | None = None
     "Never applied to norms and biases."
-    momentum: float = Field(0.9, ge=0, lt=1)
+    momentum: float = Field(default=0.9, ge=0, lt=1)
     "Momentum of sgd and lars; the first beta of adamw."
     lars_trust: Annotated[float, Field(gt=0)] | None = None
     "The trust coefficient of lars."
@@ -199,7 +199,7 @@ class Settings(Reading):
     "The most images that an evaluation takes from the training set, and from val_data."
     checkpoint_every: Positive | None = None
     "Steps between checkpoints. Default: every ten minutes."
-    keep_checkpoints: int = Field(2, ge=2)
+    keep_checkpoints: int = Field(default=2, ge=2)
     "How many of the newest checkpoints to keep, beside the best."
     monitor: str | None = None
     "The metric that picks the best checkpoint and stops early. Default: top1, knn_top1 or effective_rank."

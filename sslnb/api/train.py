@@ -83,7 +83,7 @@ def train(data: Any = None, **settings: Any) -> Run:
         raise ValueError("wait=False starts ranks in the background, but this process is itself a rank. Leave it out.")
     with environment_kept(), ExitStack() as held:
         folder = Path(asked.out).expanduser().absolute() if asked.out else None
-        plan = make_plan(asked, count_ranks(asked), folder and earlier_record(folder))
+        plan = make_plan(asked, count_ranks(asked), earlier_record(folder) if folder else None)
         folder = folder or new_folder(plan.record["settings"]["method"])
         if is_finished(folder, plan.record):
             say(f"{os.path.relpath(folder)} is already finished.")
@@ -100,7 +100,5 @@ def train(data: Any = None, **settings: Any) -> Run:
             with following(folder) if is_speaker(asked) else nullcontext(), _outcome_recorded(run, holds_folder):
                 run_on_ranks(train_rank, plan, run, compute=compute, logs=folder / "logs")
             if (status := run.read("status"))["status"] == "stopped":
-                say(
-                    f"Stopped at step {status['step']:,}. To carry on, run this again with out={os.path.relpath(folder)!r}."
-                )
+                say(f"Stopped at step {status['step']:,}. To go on, run it again with out={os.path.relpath(folder)!r}.")
     return run

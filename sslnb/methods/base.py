@@ -78,7 +78,8 @@ class Method(nn.Module):
     def view(self, **changes: Any) -> View:
         "A view as the method's settings describe it, with `changes`."
         usual: dict[str, Any] = {"size": self.task.image_size, "scale": (self.min_crop, 1.0), "strengths": self.jitter}
-        return View(**usual | {"flip": self.flip, "grey": self.grey, "blur": self.blur} | changes)
+        usual |= {"flip": self.flip, "grey": self.grey, "blur": self.blur}
+        return View(**usual | changes)
 
     def views(self) -> list[View]:
         "The views of each image that `batch.views` will hold."

@@ -50,7 +50,7 @@ class Shards:
     def read(self, part: str, rows: slice = slice(None)) -> np.ndarray:
         "`rows` of the merged `part`."
         shards, within = self._shard[rows], self._row[rows]
-        order, pieces = np.argsort(shards, kind="stable"), []
+        order, pieces = np.argsort(shards, kind="stable"), list[np.ndarray]()
         for shard, at in zip(
             np.unique(shards), np.split(order, np.flatnonzero(np.diff(shards[order])) + 1), strict=True
         ):

@@ -1,0 +1,80 @@
+"""The number of ranks changes the speed and not the result, and resuming changes nothing. For every method."""
+
+import pytest
+import torch
+
+import sslnb
+from sslnb.methods.names import METHODS
+
+pytestmark = pytest.mark.slow
+
+
+def settings_for(method, shapes):
+    "Five steps over two epochs, with a batch that three ranks cannot share evenly."
+    return {
+        "data": str(shapes),
+        "method": method,
+        "preset": "quick",
+        "trunk_args": {"widths": [8, 16], "strides": [2, 2]},
+        "image_size": 16,
+        "batch_size": 20,
+        "steps": 5,
+        "log_every": 1,
+        "precision": "fp32",
+        "device": "cpu",
+        # Adam would hide a gradient of the wrong size, and blow up the rounding errors of one that should be zero.
+        "optimizer": "sgd",
+        "lr": 0.02,
+    }
+
+
+@pytest.fixture(scope="module")
+def runs(shapes, tmp_path_factory):
+    "Each method's runs on 1, 2 and 3 ranks: whole, and stopped after two steps and resumed. One launch does them all."
+    root, every = tmp_path_factory.mktemp("ranks"), {method: settings_for(method, shapes) for method in METHODS}
+
+    class FirstGradient(sslnb.Callback):
+        def on_gradients(self, trainer):
+            if trainer.step == 0 and trainer.world.rank == 0:
+                gradients = [p.grad.flatten() for p in trainer.method.parameters() if p.grad is not None]
+                torch.save(torch.cat(gradients), trainer.run.path / "gradient.pt")
+
+    class Stop(sslnb.Callback):
+        def on_step_end(self, trainer):
+            if trainer.step == 2 and trainer.world.rank == trainer.world.size - 1:
+                trainer.request("stop")
+
+    def train_all(ranks):
+        for method, settings in every.items():
+            sslnb.train(**settings, out=root / f"{method}-{ranks}", callbacks=[FirstGradient()])
+            for status in ("stopped", "finished"):
+                assert (
+                    sslnb.train(**settings, out=root / f"{method}-{ranks}-resumed", callbacks=[Stop()]).status == status
+                )
+
+    train_all(1)
+    for ranks in (2, 3):
+        sslnb.launch(train_all, ranks, gpus=ranks, device="cpu")
+    return lambda method, ranks, kind="": sslnb.Run(root / f"{method}-{ranks}{kind}")
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("method", METHODS)
+def test_ranks_give_the_same_gradient_and_losses(runs, method, ranks):
+    one, many = runs(method, 1), runs(method, ranks)
+    assert many.environment["ranks"] == ranks
+    expected, found = (torch.load(run.path / "gradient.pt") for run in (one, many))
+    assert expected.norm() > 0 and (found - expected).norm() < 1e-4 * expected.norm()
+    assert len(one.metrics) == 5
+    assert [row["loss"] for row in many.metrics] == pytest.approx([row["loss"] for row in one.metrics], abs=1e-3)
+    for name in ("eval_loss", "effective_rank", "knn_top1"):
+        assert many.metrics[-1][name] == pytest.approx(one.metrics[-1][name], rel=1e-3)
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("method", METHODS)
+def test_resumed_equals_uninterrupted_bit_for_bit(runs, method, ranks):
+    whole, resumed = runs(method, ranks), runs(method, ranks, "-resumed")
+    torch.testing.assert_close(resumed.checkpoint()["model"], whole.checkpoint()["model"], rtol=0, atol=0)
+    for name in ("step", "loss", "lr", "loss_overall"):
+        assert [row[name] for row in resumed.metrics] == [row[name] for row in whole.metrics]
