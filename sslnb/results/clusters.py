@@ -17,7 +17,7 @@ import numpy as np
 
 from .exports import class_names, write_csv, write_file_list, write_links
 from .features import Features
-from .result import Result
+from .result import Result, view
 
 # %% ../../nbs/lib/results/clusters.ipynb #500480b9
 def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -113,6 +113,12 @@ class Clusters(Result):
         return write_links(
             folder, ((f"{c:0{digits}}", paths[rows]) for c, rows in enumerate(self._members) if len(rows))
         )
+
+    def show(self, cluster: int | None = None, count: int | None = None, images: Any = None) -> Any:
+        """A figure of the `count` largest clusters, or of `count` images of one `cluster`.
+
+        `images` is the folder that the images moved to, or the array or data set that they came from."""
+        return view("show_clusters")(self, cluster, count, images)
 
     def _summary(self) -> list[str]:
         return [f"{self.k:,} clusters of {self.sizes.min():,} to {self.sizes.max():,}"]

@@ -16,7 +16,7 @@ import numpy as np
 
 from .exports import class_names, write_csv
 from .paths import Paths
-from .result import Result
+from .result import Result, view
 
 # %% ../../nbs/lib/results/findings.ipynb #7248e605
 _SHOWN = 10
@@ -62,6 +62,10 @@ class Findings:
     def to_csv(self, file: str | Path) -> Path:
         "A table of `path`, `label`, `row` and the columns."
         return write_csv(file, self._table())
+
+    def show(self, count: int = 32, images: Any = None) -> Any:
+        "A figure of the first `count`. `images` is as for clusters."
+        return view("show_findings")(self, count, images)
 
     def __repr__(self) -> str:
         columns = [

@@ -16,7 +16,7 @@ import numpy as np
 from .exports import class_names, write_csv, write_file_list
 from .folder import row_blocks
 from .labels import relabel
-from .result import Result
+from .result import Result, view
 from .score import Score
 
 # %% ../../nbs/lib/results/predictions.ipynb #49584384
@@ -59,11 +59,15 @@ class Predictions(Result):
         return list(class_names(self.top_classes[:, 0], self.model_classes))
 
     @cached_property
+    def truth(self) -> np.ndarray | None:
+        "The labels, numbered as the model's classes. Those that it lacks get higher numbers."
+        return None if self.labels is None else relabel(self.labels, self.classes, self.model_classes)
+
+    @cached_property
     def score(self) -> Score | None:
         "Top-1 and top-5 over the labelled images, or `None` if none is of a class that the model knows."
-        if self.labels is None:
+        if (truth := self.truth) is None:
             return None
-        truth = relabel(self.labels, self.classes, self.model_classes)
         count, unseen = int((truth >= 0).sum()), int((truth >= len(self.model_classes)).sum())
         if count == unseen:
             return None
@@ -90,6 +94,10 @@ class Predictions(Result):
     def save_as_dataset(self, folder: str | Path, split: str = "train") -> Path:
         "The images labelled with their best class, as a file list that `train` takes."
         return write_file_list(folder, self.require_paths(), np.array(self.names), split)
+
+    def show(self, count: int = 8, images: Any = None) -> Any:
+        "A figure of the surest and least sure predictions, and the surest mistakes. `images` is as for clusters."
+        return view("show_predictions")(self, count, images)
 
     def _summary(self) -> list[str]:
         return [f"top1={self.score.top1:.2%}, top5={self.score.top5:.2%}"] if self.score else []
