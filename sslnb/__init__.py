@@ -12,6 +12,9 @@ from typing import Any as _Any
 # %% ../nbs/lib/__init__.ipynb #9a6da57e
 _HOMES = {
     "train": "api.train",
+    "extract_features": "api.extract",
+    "extract_predictions": "api.extract",
+    "extract_clusters": "api.extract",
     "Run": "results.run",
     "Features": "results.features",
     "Score": "results.score",
@@ -42,6 +45,7 @@ _HOMES = {
     "Method": "methods.base",
     "Callback": "training.callback",
     "load_model": "api.model",
+    "benchmark_data": "api.benchmark",
     "sample_folder": "data.sample",
     "show_curves": "api.show",
     "show_views": "api.show",
