@@ -68,9 +68,10 @@ def run_on_ranks(
 
 
 def launch(fn: Callable[..., Any], *args: Any, **settings: Any) -> list[Any]:
-    """Call `fn(*args)` on every rank, with `torch.distributed` ready and the rank's GPU current. Returns what each returned.
+    """Call `fn(*args)` on every rank, with `torch.distributed` ready and the rank's GPU current.
 
-    The settings are `gpus`, `device`, `nodes`, `rendezvous`, `restarts`, `timeout_s` and `in_process`."""
+    Returns what each rank returned. The settings are `gpus`, `device`, `nodes`, `rendezvous`, `restarts`,
+    `timeout_s`, `join` and `in_process`."""
     compute = validate(Compute, settings)
     where = describe_ranks(compute)
     if compute.nodes > 1 and compute.rendezvous is None and not joins_job(compute):

@@ -50,7 +50,7 @@ def find_place(environ: Mapping[str, str] = os.environ) -> Place | None:
 def joins_job(compute: Compute, environ: Mapping[str, str] = os.environ) -> bool:
     "Whether this process is itself a rank, and so must not launch any."
     place = find_place(environ)
-    if place is None or place.size == 1:
+    if place is None or place.size == 1 or not compute.join:
         return False
     if compute.gpus > 1 and compute.nodes == place.size:
         return False  # one task on each machine, which launches that machine's ranks

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from torch import nn
 
 # %% ../../nbs/lib/models/convnet.ipynb #9062d582
-def convnet(widths: Sequence[int] = (32, 64, 128, 256), strides: Sequence[int] = (1, 2, 2, 2)) -> nn.Sequential:
+def convnet(widths: Sequence[int] = (32, 64, 128, 256), strides: Sequence[int] = (2, 2, 1, 2)) -> nn.Sequential:
     "Blocks `block1`, `block2`, ... of 3×3 convolution, batch norm and ReLU."
     if len(widths) != len(strides):
         raise ValueError(

@@ -67,10 +67,12 @@ class EarlyStopping(Callback):
 
     def on_log(self, trainer: Trainer, row: dict[str, float]) -> None:
         settings, found = trainer.settings, monitored(trainer.settings, row)
-        has_seen_everything = trainer.epoch > 0 and (self.has_evaluated or settings.eval_every == 0)
+        has_seen_everything = self.has_evaluated or settings.eval_every == 0
         if settings.monitor and settings.monitor not in {*row, *trainer.meters.totals} and has_seen_everything:
             message = unknown("metric", settings.monitor, trainer.meters.totals)
-            log.warning(f"monitor has no effect so far, so no best checkpoint is kept. {message}")
+            if not settings.callbacks:  # a user's callback may yet log it
+                raise ValueError(f"monitor={settings.monitor!r} is never logged. {message}")
+            log.warning(f"monitor has had no effect so far. {message}")
         if found and trainer.step:
             self.best, self.waited = (found[1], 0) if found[1] > self.best else (self.best, self.waited + 1)
             if settings.patience and self.waited >= settings.patience:

@@ -105,7 +105,7 @@ class Trainer:
             while not (self.finished or self.stopped):
                 if self.step % self.steps_per_epoch == 0:
                     self._call("on_epoch_start")
-                self._update(batches)
+                self.update(batches)
                 self._call("on_step_end")
                 if self.step % self.steps_per_epoch == 0:
                     self._call("on_epoch_end")
@@ -114,7 +114,8 @@ class Trainer:
                 self._act(self._agree())
         self._call("on_run_end")
 
-    def _update(self, batches: Iterator[Batch]) -> None:
+    def update(self, batches: Iterator[Batch]) -> None:
+        "One optimiser step."
         settings = self.settings
         self.seed(self.step)
         factor = rate_factor(self.step, self.steps, settings.warmup or 0, settings.schedule)
