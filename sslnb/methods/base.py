@@ -35,6 +35,8 @@ class Task:
     steps: int
     classes: Sequence[str] = ()
     preset: str | None = None
+    accumulate: int = 1  # batches in a step
+    pretrained: bool = False
 
     @property
     def is_small(self) -> bool:
@@ -60,6 +62,7 @@ class Method(nn.Module):
         for name, value in self.args.items():
             setattr(self, name, value)
         self.logged: dict[str, Tensor | float] = {}
+        self.rates: dict[str, float] = {}  # a head's learning rate as a multiple of the run's, by attribute name
         self.build()
 
     @staticmethod
@@ -71,6 +74,11 @@ class Method(nn.Module):
     def recipe(task: Task) -> dict[str, Any]:
         "Defaults for `optimizer`, `base_lr`, `weight_decay`, `lars_trust`, `warmup` and `clip_grad`."
         return {}
+
+    @staticmethod
+    def default_trunk(preset: str | None, image_size: int) -> tuple[str, dict[str, Any]] | None:
+        "A `trunk` and its `trunk_args`, for a method that the preset's trunk does not suit."
+        return None
 
     def build(self) -> None:
         "Make the heads, from `self.trunk.dim`."

@@ -12,7 +12,11 @@ from .base import Method
 from ..references import is_reference, resolve, unknown
 
 # %% ../../nbs/lib/methods/names.ipynb #584c95c4
-METHODS = {name.lower(): f"sslnb.methods.{name.lower()}:{name}" for name in ("SimCLR", "SwAV", "Supervised")}
+_CLASSES = (
+    *("SimCLR", "MoCo", "NNCLR", "BYOL", "SimSiam", "Barlow", "VICReg", "LeJEPA"),
+    *("SwAV", "DeepClusterV2", "DINO", "MAE", "RotNet", "Supervised"),
+)
+METHODS = {name.lower(): f"sslnb.methods.{name.lower()}:{name}" for name in _CLASSES}
 
 
 def find_method(method: Any) -> type[Method]:

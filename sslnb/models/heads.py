@@ -13,11 +13,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 # %% ../../nbs/lib/models/heads.ipynb #9e53446d
-def mlp(*widths: int, last_norm: bool = False) -> nn.Sequential:
-    "Linear layers through `widths`, with batch norm and ReLU between them, and batch norm at the end if `last_norm`."
+def mlp(*widths: int, norm: bool = True, last_norm: bool = False) -> nn.Sequential:
+    "Linear layers through `widths`. Between them are batch norm and ReLU, or GELU alone without `norm`."
     layers: list[nn.Module] = []
     for before, after in pairwise(widths[:-1]):
-        layers += [nn.Linear(before, after, bias=False), nn.BatchNorm1d(after), nn.ReLU(inplace=True)]
+        layers.append(nn.Linear(before, after, bias=not norm))
+        layers += [nn.BatchNorm1d(after), nn.ReLU(inplace=True)] if norm else [nn.GELU()]
     layers.append(nn.Linear(widths[-2], widths[-1], bias=not last_norm))
     return nn.Sequential(*layers, *([nn.BatchNorm1d(widths[-1])] if last_norm else []))
 

@@ -161,5 +161,6 @@ class Evaluation(Callback):
         with closing(self.loader.batches(TrainSampler(len(images), size, len(images) // size, world))) as batches:
             for batch in batches:
                 batch.progress = trainer.step / trainer.steps
-                trainer.log(len(batch), eval_loss=trainer.objective(batch))
+                values = {"loss": trainer.objective(batch), **method.logged}
+                trainer.log(len(batch), **{f"eval_{name}": value for name, value in values.items()})
         method.logged.clear()

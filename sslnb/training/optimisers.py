@@ -36,21 +36,21 @@ def make_optimiser(method: Method, settings: Settings) -> torch.optim.Optimizer:
     "The optimiser for `method`'s trainable parameters. Each group's `peak` is its rate at the top of the schedule."
     net = method.trunk.net
     exempt = net.no_weight_decay() if hasattr(net, "no_weight_decay") else ()  # type: ignore[operator]
-    groups: dict[tuple[bool, bool], list[torch.Tensor]] = {}
+    rates = method.rates | {"trunk": settings.trunk_lr_scale or 0.0}
+    groups: dict[tuple[float, bool], list[torch.Tensor]] = {}
     for name, parameter in method.named_parameters():
         if parameter.requires_grad:
             decays = parameter.ndim > 1 and name.removeprefix("trunk.net.") not in exempt
-            groups.setdefault((name.startswith("trunk."), decays), []).append(parameter)
+            groups.setdefault((rates.get(name.partition(".")[0], 1.0), decays), []).append(parameter)
     if not groups:
         raise ValueError(f"{type(method).__name__} has nothing to train: no head, and freeze={settings.freeze!r}.")
-    lr, trunk_scale = settings.lr or 0.0, settings.trunk_lr_scale or 0.0
     described: list[dict[str, Any]] = [
         {
             "params": members,
-            "peak": lr * (trunk_scale if in_trunk else 1),
+            "peak": (settings.lr or 0.0) * rate,
             "weight_decay": settings.weight_decay if decays else 0.0,
         }
-        for (in_trunk, decays), members in groups.items()
+        for (rate, decays), members in groups.items()
     ]
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(described, betas=(settings.momentum, 0.999), fused=True)

@@ -9,7 +9,7 @@ __all__ = ['storable', 'binding', 'open_data', 'Plan', 'make_plan']
 import importlib.util
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -126,6 +126,9 @@ def make_plan(asked: Settings, ranks: int = 1, earlier: Mapping[str, Any] | None
         defaults |= {"trunk": spec["trunk"], "image_size": spec["preprocessing"]["size"]}
     elif weights is not None and settings.preset is None:
         defaults |= {"trunk": "resnet50", "image_size": None}  # the size that the weights were made for
+    own = method_class.default_trunk(settings.preset, settings.image_size or defaults["image_size"] or 224)
+    if own and settings.trunk is None and not spec:
+        settings = settings.model_copy(update={"trunk": own[0], "trunk_args": own[1] | settings.trunk_args})
     defaults["batch_size"] = fit_batch(settings, kept.get("batch_size", defaults["batch_size"]), images, ranks)
     settings = _filled(settings, defaults | ({"epochs": None} if settings.steps else {}), kept)
     batch_size = defaults["batch_size"]
@@ -137,6 +140,7 @@ def make_plan(asked: Settings, ranks: int = 1, earlier: Mapping[str, Any] | None
         trunk = build_trunk(settings.trunk, weights=weights, **{name: getattr(settings, name) for name in shape})
         trunk.value_range, size = images.value_range, trunk.preprocessing.size
         task = Task(size, len(images), batch_size // settings.accumulate, steps, images.classes, settings.preset)
+        task = replace(task, accumulate=settings.accumulate, pretrained=is_pretrained)
         method = method_class(trunk, task, **kept.get("method_args", settings.method_args))
     method.views()  # refuses impossible ones
     recipe = optimiser_defaults(settings, method.recipe(task), bool(batch_norms(trunk)), is_pretrained)
