@@ -38,6 +38,7 @@ export: $(INSTALLED)  ## Write sslnb/ from the notebooks
 	$(BIN)/nbdev-clean
 	find sslnb -name '*.py' -delete
 	$(BIN)/nbdev-export
+	$(BIN)/python docs/settings.py
 
 drift: $(INSTALLED)  ## Fail unless sslnb/ is exactly what the notebooks export
 	@set -e; copy=$$(mktemp -d); trap 'rm -rf "$$copy"' EXIT; \

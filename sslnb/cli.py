@@ -26,7 +26,7 @@ def parameters_in(history: Sequence[str], values: Mapping[str, Any]) -> dict[str
         if "# sslnb parameters" in history[start]:
             injected = [cell for cell in history[start + 1 :] if cell.startswith("# Parameters\n")]
             return {name: values[name] for cell in (history[start], *injected) for name in _assigned(cell)}
-    raise RuntimeError("Run the cell that starts with `# sslnb parameters` first.")
+    raise RuntimeError("Run the cell marked `# sslnb parameters` first.")
 
 
 def parameters() -> dict[str, Any]:

@@ -222,6 +222,24 @@ def test_unlabelled_and_partly_broken_images(tiny, tmp_path, capsys):
     assert "effective_rank" in run.metrics[-1] and "knn_top1" not in run.metrics[-1]
 
 
+def test_a_transform_gets_whole_images_and_sets_the_image_size(tiny):
+    sizes = set()
+
+    def corner(image):
+        sizes.add(image.size)
+        return image.crop((0, 0, 8, 8))
+
+    run = sslnb.train(**tiny | {"image_size": None}, transform=corner)
+    assert sslnb.load_trunk(run).preprocessing.size == 8 and min(map(min, sizes)) >= 20
+
+
+def test_a_run_that_failed_before_any_checkpoint_gives_way_to_the_corrected_one(tiny):
+    with pytest.raises(NotImplementedError, match="needs a loss"):
+        sslnb.train(**tiny, method=type("Unfinished", (Regress,), {"loss": sslnb.Method.loss}), eval_every=0)
+    assert sslnb.Run(tiny["out"]).status == "failed"
+    assert sslnb.train(**tiny, method=Regress).settings["method"].endswith("Regress")
+
+
 def test_held_out_images_are_never_trained_on(tiny):
     seen = set()
 

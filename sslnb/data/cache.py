@@ -31,7 +31,7 @@ _CHUNK = 512
 class Decoded:
     "`images` with a short side of at most `side`, decoded on demand. `skipped` collects those that cannot be read."
 
-    def __init__(self, images: Images, side: int) -> None:
+    def __init__(self, images: Images, side: int | None = None) -> None:
         self.images, self.side = images, side
         self.skipped: dict[str, str] = {}
 
@@ -58,7 +58,7 @@ def cache_root() -> Path:
 class Cached(Decoded):
     "`Decoded`, read from the complete cache entry in `folder`."
 
-    def __init__(self, images: Images, side: int, folder: Path) -> None:
+    def __init__(self, images: Images, side: int | None, folder: Path) -> None:
         super().__init__(images, side)
         self.folder, parts = folder, []
         for chunk in range(_count_chunks(images)):
@@ -66,13 +66,13 @@ class Cached(Decoded):
             self.skipped |= record["skipped"]
             shapes = np.array(record["shapes"])
             sizes = 3 * shapes.prod(1)
-            parts.append(np.column_stack([sizes.cumsum() - sizes, shapes]))
-        self.index = np.concatenate(parts)  # offset, height, width
+            parts.append(np.column_stack([np.full(len(sizes), chunk), sizes.cumsum() - sizes, shapes]))
+        self.index = np.concatenate(parts)  # chunk, offset, height, width
 
     def get(self, index: int) -> np.ndarray | None:
-        offset, height, width = self.index[index].tolist()
+        chunk, offset, height, width = self.index[index].tolist()
         pixels = np.empty((height, width, 3), np.uint8)
-        with suppress(OSError), open(f"{self.folder}/{index // _CHUNK}.u8", "rb", buffering=0) as file:  # noqa: PTH123
+        with suppress(OSError), open(f"{self.folder}/{chunk}.u8", "rb", buffering=0) as file:  # noqa: PTH123
             file.seek(offset)
             if height and file.readinto(pixels.data) == pixels.size:
                 return pixels
@@ -140,7 +140,7 @@ def cached(source: Decoded, threads: int = 1, on_progress: Callable[[float], obj
     images, side = source.images, source.side
     if images.cache_key is None:
         return source
-    folder = cache_root() / f"{images.cache_key}-{side}"
+    folder = cache_root() / f"{images.cache_key}-{side}-{_CHUNK}"
     try:
         cache_root().mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
         is_complete = len(list(folder.glob("[0-9]*.json"))) == _count_chunks(images)

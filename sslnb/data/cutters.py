@@ -51,6 +51,7 @@ class WorkerCutter:
         self.source, self.views, self.collate = source, views, collate
         self.own = OwnViews(transform, len(views)) if transform else None
         self.labels = labels_of(source.images)
+        self.may_be_random = collate is not None or source.images.cache_key is None  # a torch Dataset may be
 
     def __call__(self, draw: Draw) -> dict[str, Any]:
         known = len(self.source.skipped)
@@ -68,7 +69,7 @@ class WorkerCutter:
         uniform = draw.uniform(Stream.CROP, len(self.views), CROP_DRAWS)
         seeds, samples = (draw.uniform(Stream.TRANSFORM) * 2**32).astype(np.int64).tolist(), []
         for place, wanted in enumerate(draw.indices.tolist()):
-            if self.collate or self.source.images.cache_key is None:  # a torch Dataset may be random too
+            if self.may_be_random:
                 seed_generators(seeds[place])
             index, pixels = read_or_replace(self.source, wanted)
             if self.own:
@@ -110,7 +111,7 @@ class ResidentCutter:
 
 def may_be_resident(source: Decoded) -> bool:
     "Whether the set looks small enough. It depends on the data alone, so that every rank and machine agrees."
-    return source.side <= _RESIDENT_SIDE and source.estimate_bytes() <= _RESIDENT_BYTES
+    return source.side is not None and source.side <= _RESIDENT_SIDE and source.estimate_bytes() <= _RESIDENT_BYTES
 
 
 def make_resident(source: Decoded, views: Sequence[View], device: torch.device) -> ResidentCutter | None:

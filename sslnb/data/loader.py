@@ -45,7 +45,8 @@ class TrainLoader:
     ) -> None:
         self.views, self.settings, self.world, self.mean, self.std = views, settings, world, mean, std
         transform, collate = resolve(settings.transform), resolve(settings.collate)
-        source = Decoded(images, side=2 * max(view.size for view in views))
+        # A user's transform may count in pixels, so it gets the images as they are.
+        source = Decoded(images, side=None if transform else 2 * max(view.size for view in views))
         is_small = not (transform or collate) and may_be_resident(source)
         if settings.cache and (is_small or passes >= 2):
             source = cached(source, world.cores, on_progress)

@@ -48,7 +48,7 @@ def _find_normalize(transform: Any) -> Any:
 class OwnViews:
     "Makes `count` uint8 H×W×3 views of an image by calling `transform` for each, or once if it returns a list."
 
-    def __init__(self, transform: Callable[..., Any], count: int) -> None:
+    def __init__(self, transform: Callable[..., Any], count: int | None = None) -> None:
         self.transform, self.count, self.normalize = transform, count, _find_normalize(transform)
         self.takes_keywords = any(base.__module__.startswith("albumentations") for base in type(transform).__mro__)
 
@@ -58,8 +58,8 @@ class OwnViews:
             self.transform.set_random_seed(seed)
         views = self._apply(pixels)
         if not isinstance(views, list | tuple):
-            views = [views, *(self._apply(pixels) for _ in range(self.count - 1))]
-        if len(views) != self.count:
+            views = [views, *(self._apply(pixels) for _ in range((self.count or 1) - 1))]
+        if self.count and len(views) != self.count:
             raise ValueError(f"transform returns {len(views)} views, but the method takes {self.count}.")
         return [self._as_pixels(view) for view in views]
 

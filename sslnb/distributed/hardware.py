@@ -73,6 +73,7 @@ def tuned(device: torch.device, deterministic: bool = False) -> Iterator[None]:
         if device.type == "cuda":
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = not deterministic
+            stack.callback(torch.cuda.empty_cache)  # for the ranks of the kernel's next job
         elif platform.libc_ver()[0] == "glibc":
             stack.enter_context(_memory_kept())
         yield

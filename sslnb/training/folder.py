@@ -104,6 +104,9 @@ def take_folder(folder: Path, record: Mapping[str, Any], shared: bool, stack: Ex
     steps = checkpoint_steps(folder)
     if steps or checkpoint_path(folder, "best").exists():
         _refuse_differences(folder, record)
+    else:
+        for name in ("baseline.json", "skipped.json", "metrics.jsonl"):
+            (folder / name).unlink(missing_ok=True)
     write_record(folder / "run.json", "run", {**record, "attempt": uuid.uuid4().hex})
     run = Run(folder)
     run.stop_request.unlink(missing_ok=True)

@@ -14,10 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ..data.cache import Decoded
+from ..data.cutters import read_or_replace
 from ..data.images import Images
 from ..data.sample import sample_folder
 from ..data.sources import open_images, open_splits
-from ..data.transforms import generators_kept, seed_generators
+from ..data.transforms import OwnViews, generators_kept, seed_generators
 from ..distributed.batchnorm import batch_norms, sharing_groups
 from ..methods.base import Method, Task
 from ..methods.names import METHODS, find_method
@@ -98,6 +100,11 @@ def _filled(settings: Settings, defaults: Mapping[str, Any], kept: Mapping[str, 
     return settings.model_copy(update={name: kept.get(name, defaults[name]) for name in unset})
 
 
+def _size_after(transform: Any, images: Images) -> int:
+    with generators_kept():
+        return min(OwnViews(transform)(read_or_replace(Decoded(images), 0)[1], seed=0)[0].shape[:2])
+
+
 def _check_extras(settings: Settings, ranks: int) -> None:
     sharing_groups([""] * ranks, settings.sync_bn)
     for name in ("transform", "collate"):
@@ -113,7 +120,6 @@ def make_plan(asked: Settings, ranks: int = 1, earlier: Mapping[str, Any] | None
     "The plan for `asked`. `earlier` is the record of the run that is already in its folder."
     given, method_class = binding(asked), find_method(asked.method)
     _check_extras(asked, ranks)
-    kept = earlier["settings"] if earlier and earlier["given"] == given else {}
     settings = _filled(asked, {"preset": "quick" if asked.data is None else None}, {})
     weights = asked.weights if asked.weights in (None, "pretrained") else read_weights(asked.weights)
     is_pretrained = weights is not None or isinstance(asked.trunk, Trunk)
@@ -121,6 +127,11 @@ def make_plan(asked: Settings, ranks: int = 1, earlier: Mapping[str, Any] | None
     value_range = getattr(asked.trunk if weights is None else weights, "value_range", None)
     images, held_out, evaluated_on = open_data(settings, value_range)
     images = _labelled(images, method_class) if method_class.needs_labels else images
+    parts = {"data": images, "val_data": held_out}
+    contents = {name: part and {"images": len(part), "fingerprint": part.fingerprint} for name, part in parts.items()}
+    kept = earlier["settings"] if earlier and (earlier["given"], earlier["contents"]) == (given, contents) else {}
+    if settings.transform is not None:  # features are then extracted at the size that the model was trained on
+        settings = _filled(settings, {"image_size": _size_after(resolve(settings.transform), images)}, kept)
     defaults = preset_defaults(settings.preset, images, settings.image_size)
     if spec := getattr(weights, "spec", None) or getattr(asked.trunk, "spec", None):
         defaults |= {"trunk": spec["trunk"], "image_size": spec["preprocessing"]["size"]}
@@ -152,15 +163,12 @@ def make_plan(asked: Settings, ranks: int = 1, earlier: Mapping[str, Any] | None
     stored["val_data"] = None if held_out is None or asked.val_data is None else held_out.description
     callbacks = [as_callback(callback) for callback in settings.callbacks]
     stored["callbacks"] = [name_of(type(callback)) for callback in callbacks]
-    contents = {"data": images, "val_data": held_out}
     record = {
         "given": given,
         "settings": stored,
         "steps": steps,
         "task": storable(asdict(task)),
         "evaluated_on": evaluated_on,
-    }
-    record["contents"] = {
-        name: part and {"images": len(part), "fingerprint": part.fingerprint} for name, part in contents.items()
+        "contents": contents,
     }
     return Plan(settings, method, images, held_out, evaluated_on, callbacks, record)
