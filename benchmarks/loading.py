@@ -3,7 +3,7 @@
     python benchmarks/loading.py CIFAR10_FOLDER PHOTOS_FOLDER [--seconds 2] [--files 1000000]
 
 Everything runs on one thread. Contenders take turns for three rounds, and the median counts. "Finished" views are
-augmented, normalised and batched. The "host's share" is decoding and cutting uint8 crops: with a GPU, the rest runs there.
+augmented, normalised and batched. The "host's share" is decoding and cutting uint8 crops: a GPU does the rest.
 """
 
 import argparse
@@ -67,9 +67,8 @@ def compare(name, folder, views, transform, batch_size, seconds):
                 rates[kind].append(per_cpu_second(batches, batch_size, seconds))
     peer = statistics.median(rates.pop("lightly"))
     for kind, rounds in rates.items():
-        print(
-            f"| {name}, {kind} | {peer:,.0f} | {statistics.median(rounds):,.0f} | {statistics.median(rounds) / peer:.1f}x |"
-        )
+        rate = statistics.median(rounds)
+        print(f"| {name}, {kind} | {peer:,.0f} | {rate:,.0f} | {rate / peer:.1f}x |")
 
 
 def worker_memory(files):

@@ -2,8 +2,9 @@
 
     python benchmarks/overhead.py [--steps 10000]
 
-Logging is timed inside a `quick` run on the bundled sample, whose short steps make it the worst case: it is all the time
-between one step's end and the next one's start. A checkpoint, saved every ten minutes, is timed for ResNet-50 with AdamW.
+Logging is timed inside a `quick` run on the bundled sample, whose short steps make it the worst case: it is all the
+time between one step's end and the next one's start. A checkpoint, saved every ten minutes, is timed for ResNet-50
+with AdamW.
 """
 
 import argparse

@@ -8,9 +8,9 @@ rows = [f"| `{name}` | `{field.default!r}` | {field.description} |" for name, fi
 free = ", ".join(f"`{name}`" for name in Settings.model_fields if name in FREE_TO_CHANGE)
 Path(__file__).with_suffix(".md").write_text(f"""# Settings
 
-The same names serve `sslnb.train(...)`, `papermill -p`, `papermill -f settings.yaml` and `run.settings`. `None` leaves a
-setting to the preset, the method and the data ([training](training.md#defaults)). Text is converted by the setting's type,
-so `false`, `1e-3`, `[1, 2]` and `{{temperature: 0.2}}` all work after `-p`. `train.ipynb` differs in one default:
+The same names serve `sslnb.train(...)`, `papermill -p`, `papermill -f settings.yaml` and `run.settings`. `None` leaves
+a setting to the preset, the method and the data ([training](training.md#defaults)). Text is converted by the setting's
+type, so `false`, `1e-3`, `[1, 2]` and `{{temperature: 0.2}}` all work after `-p`. `train.ipynb` differs in one default:
 `in_process` is off.
 
 | setting | default | meaning |

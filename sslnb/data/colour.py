@@ -87,21 +87,36 @@ def _blurred(x: Tensor, sigma: np.ndarray, radius: int) -> Tensor:
     bell = np.exp(-0.5 * (np.arange(-radius, radius + 1) / sigma[:, None]) ** 2)
     bell[bell < 1e-12] = 0  # subnormal floats are slow
     kernel = upload((bell / bell.sum(1, keepdims=True)).repeat(3, 0).astype(np.float32), x.device)
-    planes = F.pad(x.flatten(0, 1)[None], [radius] * 4, mode="reflect")
+    planes = F.pad(x.flatten(0, 1)[None], [radius] * 4, mode="reflect").contiguous(memory_format=torch.channels_last)
     planes = F.conv2d(planes, kernel[:, None, None, :], groups=len(kernel))
     return F.conv2d(planes, kernel[:, None, :, None], groups=len(kernel)).view_as(x)
 
 # %% ../../nbs/lib/data/colour.ipynb #f4a7f085
+def _rows(x: Tensor, rows: np.ndarray) -> Tensor:
+    "`x[rows]` by whole images, which is fastest in the order that they have in memory."
+    if x.is_contiguous():
+        return x.index_select(0, upload(rows, x.device))
+    return x.permute(0, 2, 3, 1).index_select(0, upload(rows, x.device)).permute(0, 3, 1, 2)
+
+
 def _on(x: Tensor, chosen: np.ndarray, change: Callable[[Tensor], Tensor]) -> None:
     if chosen.any():
-        rows = upload(np.flatnonzero(chosen), x.device)
-        x.index_put_((rows,), change(x.index_select(0, rows)))
+        rows = np.flatnonzero(chosen)
+        changed = change(_rows(x, rows))
+        if x.is_cpu and x[0].numel() > 2**14:  # copying large images one by one beats an indexed copy
+            for row, image in zip(rows.tolist(), changed, strict=True):
+                x[row] = image
+        else:
+            x.index_put_((upload(rows, x.device),), changed)
 
 
-def normalise(x: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
-    "Pixels (n, 3, H, W) as a model takes them. A float `x` is changed in place."
-    mean_, std_ = upload(255 * np.array([mean, std], np.float32), x.device)[..., None, None]
-    return x.to(torch.float32, memory_format=torch.contiguous_format).sub_(mean_).div_(std_)
+def normalise(x: Tensor, mean: Sequence[float], std: Sequence[float], out: Tensor | None = None) -> Tensor:
+    "Pixels (n, 3, H, W) as a model takes them: fp32 and channels last, in `out` if that is given."
+    out = torch.empty(x.shape, device=x.device, memory_format=torch.channels_last) if out is None else out
+    # A whole row of pixels at a time, because a loop over three channels does not vectorise.
+    shift, scale = upload(np.tile(255 * np.array([mean, std], np.float32), x.shape[3]), x.device)
+    out.copy_(x).permute(0, 2, 3, 1).flatten(2).sub_(shift).div_(scale)
+    return out
 
 
 def recolour(pixels: Tensor, changes: Changes, largest_sigma: float) -> Tensor:
@@ -109,11 +124,11 @@ def recolour(pixels: Tensor, changes: Changes, largest_sigma: float) -> Tensor:
     rank = np.argsort(np.where(changes.jitter, (changes.order == HUE).argmax(1), 4), kind="stable")
     flip, jitter, factors, order, grey, sigma, solarise = (values[rank] for values in changes)
     x = pixels.new_empty(pixels.shape, dtype=torch.float32)
-    x.index_copy_(0, upload(rank.argsort(), x.device), pixels.to(x.dtype, memory_format=torch.contiguous_format))
+    x.copy_(_rows(pixels, rank))
     _on(x, flip, lambda chosen: chosen.flip(3))
     _jitter(x[: jitter.sum()], factors[jitter], order[jitter])
     _on(x, grey, _luma)
     radius = min(math.ceil(3 * largest_sigma), x.shape[3] - 1)
     _on(x, sigma > 0, lambda chosen: _blurred(chosen, sigma[sigma > 0], radius))
     _on(x, solarise, lambda chosen: torch.where(chosen < 128, chosen, 255 - chosen))
-    return x.index_select(0, upload(rank.argsort(), x.device))
+    return _rows(x, rank.argsort())

@@ -68,17 +68,26 @@ class WorkerCutter:
     def _samples(self, draw: Draw) -> list[dict[str, Any]]:
         uniform = draw.uniform(Stream.CROP, len(self.views), CROP_DRAWS)
         seeds, samples = (draw.uniform(Stream.TRANSFORM) * 2**32).astype(np.int64).tolist(), []
-        for place, wanted in enumerate(draw.indices.tolist()):
-            if self.may_be_random:
-                seed_generators(seeds[place])
-            index, pixels = read_or_replace(self.source, wanted)
+        step = 1 if self.own else 8  # crops are chosen for a few images at a time, while those are in the CPU's cache
+        for start in range(0, len(seeds), step):
+            places = slice(start, start + step)
+            indices, images = zip(*map(self._read, draw.indices[places].tolist(), seeds[places]), strict=True)
             if self.own:
-                views = self.own(pixels, seeds[place])
+                views = [self.own(images[0], seeds[start])]
             else:
-                boxes = crop_boxes(uniform[place, None], np.array([pixels.shape[:2]]), self.views)[0].tolist()
-                views = [cut(pixels, box, view.size) for box, view in zip(boxes, self.views, strict=True)]
-            samples.append({"views": views, "label": int(self.labels[index]), "index": index})
+                boxes = crop_boxes(uniform[places], np.array([pixels.shape[:2] for pixels in images]), self.views)
+                views = list(map(self._cut, images, boxes.tolist()))
+            for index, own in zip(indices, views, strict=True):
+                samples.append({"views": own, "label": int(self.labels[index]), "index": index})
         return samples
+
+    def _read(self, index: int, seed: int) -> tuple[int, np.ndarray]:
+        if self.may_be_random:
+            seed_generators(seed)
+        return read_or_replace(self.source, index)
+
+    def _cut(self, pixels: np.ndarray, boxes: list[list[int]]) -> list[torch.Tensor]:
+        return [cut(pixels, box, view.size) for box, view in zip(boxes, self.views, strict=True)]
 
 # %% ../../nbs/lib/data/cutters.ipynb #0073a822
 _RESIDENT_BYTES, _RESIDENT_SIDE = 2**30, 128

@@ -26,7 +26,7 @@ from ..references import resolve
 from ..settings import Settings
 
 # %% ../../nbs/lib/data/loader.ipynb #c7a3d10f
-_CPU_PIXELS = 2**18  # a CPU recolours this many at a time, so that they stay in its cache
+_CPU_PIXELS = 2**19  # a CPU recolours this many at a time, so that they stay in its cache
 
 
 class TrainLoader:
@@ -86,5 +86,5 @@ class TrainLoader:
             x = pixels[part]
             if self.settings.transform is None:
                 x = recolour(x, Changes(*(values[part] for values in changes)), view.sigma[1])
-            finished[part] = normalise(x, self.mean, self.std)
+            normalise(x, self.mean, self.std, out=finished[part])
         return finished
