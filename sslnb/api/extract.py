@@ -21,7 +21,6 @@ from ..extraction.extractors import HEADS, Classifier, Extractor, Prototypes
 from ..extraction.settings import Extraction, FeatureExtraction, PredictionExtraction
 from ..methods.base import Method
 from ..references import without_credentials
-from ..settings import validate
 
 # %% ../../nbs/lib/api/extract.ipynb #f531f8e1
 def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
@@ -43,8 +42,7 @@ def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
 def _extract(extractor: Extractor, model: Any, asked: Extraction, where: str, split: Any) -> Any:
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else extractor.trunk.architecture["trunk"]
     name = without_credentials(name).partition("#")[0].removeprefix("__main__:")
-    by_split = asked.split is not None and [split] != asked.split
-    return run_extraction(extractor, name, asked, where, by_split)
+    return run_extraction(extractor, name, asked, where, by_split=asked.split not in (None, [split]))
 
 
 def extract_features(
@@ -57,9 +55,9 @@ def extract_features(
     """The `Features` of `data` at `layers`; by default the trunk's output. With a list as `split`, a dict of them.
 
     `model` is whatever `load_trunk` or `load_model` takes or returns. `docs/extraction.md` lists the settings."""
-    if str(settings.get("weights", "")).lower() in ("none", "null"):  # as in load_trunk, and not "the default"
-        settings["weights"] = "random"
-    asked = validate(FeatureExtraction, {"data": data, "layers": layers, "out": out, **settings})
+    asked = FeatureExtraction.checked({"data": data, "layers": layers, "out": out, **settings})
+    if asked.per_image and asked.out is None:
+        raise ValueError("per_image=True writes files, so it needs a folder. Give out.")
     where = describe_ranks(asked)
     if HEADS in asked.layers:
         if asked.weights != "pretrained":
@@ -76,7 +74,7 @@ def extract_features(
 
 def extract_predictions(run: Any, data: Any = None, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
     "A classifier's `Predictions` for `data`, with the best `top_k` classes. With a list as `split`, a dict of them."
-    asked = validate(PredictionExtraction, {"data": data, "out": out, **settings})
+    asked = PredictionExtraction.checked({"data": data, "out": out, **settings})
     where = describe_ranks(asked)
     extractor = Classifier(_own_method(run, asked, "Predictions"), asked.top_k)
     return _extract(extractor, run, asked, where, settings.get("split"))
@@ -84,6 +82,6 @@ def extract_predictions(run: Any, data: Any = None, out: str | os.PathLike[str] 
 
 def extract_clusters(run: Any, data: Any = None, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
     "The `Clusters` that a run's prototypes put `data` in. With a list as `split`, a dict of them."
-    asked = validate(Extraction, {"data": data, "out": out, **settings})
+    asked = Extraction.checked({"data": data, "out": out, **settings})
     where = describe_ranks(asked)
     return _extract(Prototypes(_own_method(run, asked, "Prototypes")), run, asked, where, settings.get("split"))

@@ -71,8 +71,7 @@ def _announce(target: Target, asked: Extraction) -> str:
 
 def _launch(targets: Sequence[Target], asked: Extraction, say: Callable[[str], None]) -> None:
     work = targets[0].work
-    fields = {name: getattr(asked, name) for name in Reading.model_fields}
-    settings = Reading(**fields | {"rendezvous": asked.rendezvous or str(work / ".rendezvous")})
+    settings = Reading(**asked.part(Reading, rendezvous=asked.rendezvous or str(work / ".rendezvous")))
     with ExitStack() as held, deferred_signals():
         for target in () if spans_callers(asked) else targets:
             target.work.mkdir(parents=True, exist_ok=True)
@@ -95,7 +94,7 @@ def run_extraction(extractor: Extractor, model: str, asked: Extraction, where: s
     source = {"model": model, **extractor.describe(), "precision": asked.precision}
     with _result_folder(asked) as folder:
         targets = {}
-        for split in dict.fromkeys(asked.split or [None]):
+        for split in dict.fromkeys(asked.split) if asked.split else [None]:
             images = _open_split(asked, split, extractor)
             place, per_image = folder / str(split) if by_split else folder, getattr(asked, "per_image", False)
             targets[split] = Target(extractor, images, place, source | describe_images(images), per_image)

@@ -70,6 +70,10 @@ def centre(pixels: np.ndarray, size: int, crop_fraction: float, interpolation: s
     top, left = round((height - size) / 2), round((width - size) / 2)
     if (height, width) == shape:
         return pixels[top : top + size, left : left + size]
-    down, across = shape[0] / height, shape[1] / width  # only the part that is kept gets resized
+    if interpolation in ("bilinear", "bicubic") and height * width < 16 * short**2:
+        whole = torch.from_numpy(pixels)[None].permute(0, 3, 1, 2)
+        resized = F.interpolate(whole, (height, width), mode=interpolation, antialias=True)[0].permute(1, 2, 0)
+        return resized[top : top + size, left : left + size].numpy()
+    down, across = shape[0] / height, shape[1] / width  # of a long strip, only the part that is kept gets resized
     box = (left * across, top * down, min((left + size) * across, shape[1]), min((top + size) * down, shape[0]))
     return np.array(Image.fromarray(pixels).resize((size, size), Image.Resampling[interpolation.upper()], box))

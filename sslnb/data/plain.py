@@ -7,6 +7,7 @@ __all__ = ['PlainBatch', 'plain_batches']
 
 # %% ../../nbs/lib/data/plain.ipynb #9c2ba7b8
 from collections.abc import Generator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -40,18 +41,23 @@ class _Centres:
     size: int
     crop_fraction: float
     interpolation: str
+    threads: int
+
+    def _centre(self, row: int) -> np.ndarray | UnreadableImage:
+        try:
+            return centre(self.images.read(row), self.size, self.crop_fraction, self.interpolation).copy()
+        except UnreadableImage as error:
+            return UnreadableImage(error.path, error.reason)  # without the traceback, which holds pixels
 
     def __call__(self, wanted: range) -> PlainBatch:
         pixels, rows, skipped = np.empty((len(wanted), self.size, self.size, 3), np.uint8), list[int](), {}
-        for row in wanted:
-            try:
-                # A JPEG far larger than is needed decodes much faster at a fraction of its size.
-                image = self.images.read(row, short_side=4 * self.size)
-            except UnreadableImage as error:
-                skipped[error.path] = error.reason
-                continue
-            pixels[len(rows)] = centre(image, self.size, self.crop_fraction, self.interpolation)
-            rows.append(row)
+        with ThreadPoolExecutor(self.threads) as pool:
+            for row, found in zip(wanted, (pool.map if self.threads > 1 else map)(self._centre, wanted), strict=True):
+                if isinstance(found, UnreadableImage):
+                    skipped[found.path] = found.reason
+                else:
+                    pixels[len(rows)] = found
+                    rows.append(row)
         return PlainBatch(torch.from_numpy(pixels[: len(rows)]), np.array(rows, np.int64), skipped)
 
 
@@ -59,7 +65,11 @@ def plain_batches(
     images: Images, batches: Sequence[range], preprocessing: Any, settings: Reading, world: World
 ) -> Generator[PlainBatch, None, None]:
     "One `PlainBatch`, which may be empty, for each of `batches`, prepared as a trunk's `preprocessing` says."
-    centres = _Centres(images, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation)
     batch_bytes = 3 * preprocessing.size**2 * max(map(len, batches), default=1)
     workers = min(count_workers(settings.workers, world, batch_bytes), len(batches))
+    # With no workers the model waits for the decoding, so its cores help. Tiny images would only contend for the GIL,
+    # and a user's Dataset may not be safe in threads.
+    in_threads = not workers and settings.workers is None and preprocessing.size > 64 and images.cache_key
+    threads = min(world.cores, torch.get_num_threads()) if in_threads else 1
+    centres = _Centres(images, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation, threads)
     return load(centres, batches, world, workers, settings.start_method)

@@ -13,14 +13,31 @@ from torch import Tensor
 from ..distributed.hardware import autocast
 from .extractors import Extractor
 
-# %% ../../nbs/lib/extraction/inference.ipynb #a671aaec
+# %% ../../nbs/lib/extraction/inference.ipynb #b169d2a0
 class Inference:
     "`extractor`, which is changed in place, as a function from normalised images to arrays."
 
     def __init__(self, extractor: Extractor, device: torch.device, dtype: torch.dtype) -> None:
-        self.extractor, self.device, self.dtype = extractor.to(device).eval(), device, dtype
+        self.extractor, self.device, self.dtype = extractor.to(device, torch.float32).eval(), device, dtype
+        self._lay_out(torch.channels_last)
+        if device.type == "cpu" and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
+            for module in extractor.modules():
+                if getattr(module, "fused_attn", False):
+                    vars(module)["fused_attn"] = False
 
-    @torch.inference_mode()
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        self.layout = layout
+        for module in self.extractor.modules():
+            if isinstance(module, torch.nn.Conv2d):
+                module.to(memory_format=layout)
+
     def __call__(self, x: Tensor) -> dict[str, np.ndarray]:
-        with autocast(self.device, self.dtype):
-            return {name: values.contiguous().cpu().numpy() for name, values in self.extractor(x).items()}
+        try:
+            with torch.inference_mode(), autocast(self.device, self.dtype):
+                outputs = self.extractor(x.contiguous(memory_format=self.layout))
+        except RuntimeError as error:
+            if "view size is not compatible" not in str(error) or self.layout != torch.channels_last:
+                raise
+            self._lay_out(torch.contiguous_format)
+            return self(x)
+        return {name: values.contiguous().cpu().numpy() for name, values in outputs.items()}

@@ -64,7 +64,7 @@ class Parts:
 
     def outcome(self) -> tuple[np.ndarray, dict[str, str]]:
         "A mask of the images that have a row, and the reasons for those that were skipped."
-        kept, skipped = np.zeros(self.total, bool), {}
+        kept, skipped = np.zeros(self.total, bool), dict[str, str]()
         for part, about in self._opened():
             kept[part["rows"]] = True
             skipped |= about["skipped"]

@@ -24,6 +24,7 @@ from ..data.rows import digest
 from .extractors import Extractor
 from .parts import Parts
 from ..files import read_record, write_record
+from ..results.paths import Paths
 from ..results.result import Result
 
 # %% ../../nbs/lib/extraction/target.ipynb #16ef36b7
@@ -110,7 +111,7 @@ class Target:
             self._remove_per_image()
             labels = None if images.labels is None else images.labels[kept]
             about = {"labels": labels, "classes": images.classes, "skipped": skipped, "source": self.source}
-            paths = compress(images.paths, kept)
+            paths = Paths.pack(compress(images.paths, kept))
             self.extractor.write(self.folder, self.parts.blocks, rows=int(kept.sum()), paths=paths, **about)
         shutil.rmtree(self.parts.folder)
         if self.per_image and (self.source["files"] is None or not self.is_finished()):
