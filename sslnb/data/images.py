@@ -22,6 +22,7 @@ from .decoding import DECODER_VERSION, UnreadableImage, decode, deep_pixels, rea
 from .pixels import ValueRange, find_range
 from .rows import Joined, Rows, Texts, digest, unique_names
 from .tars import open_member
+from ..results.summary import class_counts, data_url, spread_rows, summary_html
 
 # %% ../../nbs/lib/data/images.ipynb #5e9aa156
 def require_mostly_readable(skipped: Mapping[str, str], total: int, description: str) -> None:
@@ -67,6 +68,14 @@ class Images:
     def __repr__(self) -> str:
         labels = "no labels" if self.labels is None else f"{len(self.classes):,} classes"
         return f"<Images: {len(self):,} from {self.description}, {labels}>"
+
+    def _repr_html_(self) -> str:
+        thumbnails = []
+        for row in spread_rows(len(self)):
+            with suppress(UnreadableImage):
+                thumbnails.append(data_url(self.read(row, 64), 64))
+        facts = {"from": self.description, "labels": class_counts(self.labels, self.classes)}
+        return summary_html(f"{len(self):,} images", facts, thumbnails)
 
     def read(self, index: int, short_side: int | None = None) -> np.ndarray:
         "One image as upright uint8 HxWx3, shrunk if its short side exceeds `short_side`. Raises `UnreadableImage`."

@@ -17,7 +17,7 @@ import numpy as np
 
 from .exports import class_names, write_csv, write_file_list, write_links
 from .features import Features
-from .result import Result, view
+from .result import Result, grids
 
 # %% ../../nbs/lib/results/clusters.ipynb #500480b9
 def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -118,7 +118,11 @@ class Clusters(Result):
         """A figure of the `count` largest clusters, or of `count` images of one `cluster`.
 
         `images` is the folder that the images moved to, or the array or data set that they came from."""
-        return view("show_clusters")(self, cluster, count, images)
+        return grids().show_clusters(self, cluster, count, images)
+
+    def _shown_rows(self) -> list[int]:
+        "The most typical image of each of the largest clusters."
+        return [int(row) for c in np.argsort(-self.sizes, stable=True)[:12] for row in self.members(c)[:1]]
 
     def _summary(self) -> list[str]:
         return [f"{self.k:,} clusters of {self.sizes.min():,} to {self.sizes.max():,}"]

@@ -16,7 +16,7 @@ import numpy as np
 
 from .exports import class_names, write_csv
 from .paths import Paths
-from .result import Result, view
+from .result import Result, grids
 
 # %% ../../nbs/lib/results/findings.ipynb #7248e605
 _SHOWN = 10
@@ -63,9 +63,15 @@ class Findings:
         "A table of `path`, `label`, `row` and the columns."
         return write_csv(file, self._table())
 
+    def notes(self) -> list[str]:
+        "What was measured of each, in a few characters."
+        forms = {"group": "#{}", "suggested": "→ {}", "similarity": "{:.2f}", "distance": "{:.2f}"}
+        known = [(form, self.columns[name]) for name, form in forms.items() if name in self.columns]
+        return [" ".join(form.format(column[place]) for form, column in known) for place in range(len(self))]
+
     def show(self, count: int = 32, images: Any = None) -> Any:
         "A figure of the first `count`. `images` is as for clusters."
-        return view("show_findings")(self, count, images)
+        return grids().show_findings(self, count, images)
 
     def __repr__(self) -> str:
         columns = [

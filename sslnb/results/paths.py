@@ -43,6 +43,8 @@ class Paths(Sequence[str]):
         return Paths.pack(os.fsdecode(self.text[start:end].tobytes()) for start, end in spans)
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, Paths):
+            return np.array_equal(self.offsets, other.offsets) and np.array_equal(self.text, other.text)
         if not isinstance(other, Sequence) or isinstance(other, str):
             return NotImplemented
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))

@@ -16,7 +16,7 @@ import numpy as np
 from .exports import class_names, write_csv, write_file_list
 from .folder import row_blocks
 from .labels import relabel
-from .result import Result, view
+from .result import Result, grids
 from .score import Score
 
 # %% ../../nbs/lib/results/predictions.ipynb #49584384
@@ -97,7 +97,7 @@ class Predictions(Result):
 
     def show(self, count: int = 8, images: Any = None) -> Any:
         "A figure of the surest and least sure predictions, and the surest mistakes. `images` is as for clusters."
-        return view("show_predictions")(self, count, images)
+        return grids().show_predictions(self, count, images)
 
     def _summary(self) -> list[str]:
         return [f"top1={self.score.top1:.2%}, top5={self.score.top5:.2%}"] if self.score else []

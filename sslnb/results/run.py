@@ -15,6 +15,7 @@ from typing import Any, Literal
 from ..files import read_record, write_record
 from .checkpoints import checkpoint_path, checkpoint_steps, read_checkpoint
 from .claims import is_claimed
+from .summary import describe, summary_html
 
 # %% ../../nbs/lib/results/run.ipynb #d8f82953
 Status = Literal["running", "finished", "stopped", "failed"]
@@ -40,6 +41,20 @@ class Run:
         return (
             f"<Run {os.path.relpath(self.path)}: {summary} at step {progress['step']} of {self.read('run')['steps']}>"
         )
+
+    def _repr_html_(self) -> str:
+        settings, progress = self.settings, self.progress
+        main = ("method", "trunk", "image_size", "batch_size", "optimizer", "lr")
+        shown = {name: f"{value:.3g}" if isinstance(value, float) else value for name, value in settings.items()}
+        before = self.baseline.get("knn_top1")
+        facts = {
+            "progress": describe(progress),
+            "before training": before and f"kNN {before:.1%}",
+            "settings": ", ".join(f"{name}={shown[name]}" for name in main if name in shown),
+            "notices": " ".join(progress.get("notices", [])),
+            "error": progress.get("error", "").strip().rpartition("\n")[2] * (progress["status"] == "failed"),
+        }
+        return summary_html(f"Run {os.path.relpath(self.path)}", facts)
 
     def read(self, name: str) -> dict[str, Any]:
         "One of the folder's JSON records; empty if it has not been written."

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..files import read_record, write_record
+from .summary import summary_html
 
 # %% ../../nbs/lib/results/score.ipynb #750e868a
 @dataclass(frozen=True, repr=False)
@@ -39,10 +40,16 @@ class Score:
         figures = {"top1": self.top1, "top5": self.top5, **self.more}
         return ", ".join(f"{name}={value:.2%}" for name, value in figures.items())
 
-    def __repr__(self) -> str:
+    def _how(self) -> str:
         brief = {name: value for name, value in self.protocol.items() if not isinstance(value, dict | list)}
-        how = ", ".join(
+        return ", ".join(
             f"{name}={value:.4g}" if isinstance(value, float) else f"{name}={value}" for name, value in brief.items()
         )
+
+    def _repr_html_(self) -> str:
+        layers = {name: score._figures() for name, score in self.layers.items() if len(self.layers) > 1}
+        return summary_html(f"Score: {self._figures()}", layers | {"protocol": self._how()})
+
+    def __repr__(self) -> str:
         layers = [f"\n  {name}: {score._figures()}" for name, score in self.layers.items() if len(self.layers) > 1]
-        return f"Score({self._figures()}; {how}){''.join(layers)}"
+        return f"Score({self._figures()}; {self._how()}){''.join(layers)}"

@@ -7,7 +7,6 @@ __all__ = ['show_clusters', 'show_predictions', 'show_findings', 'show_nearest']
 
 # %% ../../nbs/lib/widgets/grids.ipynb #95d7e1b7
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,12 +22,8 @@ from .plot import Plot, Tile, grid
 _SIDE, _ACROSS = 88, 8
 
 
-def _label(result: Result, row: int) -> str:
-    return "" if result.labels is None or result.labels[row] < 0 else result.classes[result.labels[row]]
-
-
 def _tiles(pictures: Pictures, rows: Any, captions: Sequence[str] | None = None) -> list[Tile]:
-    captions = [_label(pictures.result, row) for row in rows] if captions is None else captions
+    captions = [pictures.result.label(row) for row in rows] if captions is None else captions
     return [(pictures.read(int(row), _SIDE), caption) for row, caption in zip(rows, captions, strict=True)]
 
 
@@ -55,7 +50,7 @@ def show_clusters(clusters: Clusters, cluster: int | None, count: int | None, im
         which = f"{filled:,} clusters" if filled == len(rows) else f"The {len(rows)} largest of {filled:,} clusters"
         return grid(which + ", most typical images first" * is_ranked, rows)
     members, count = clusters.members(cluster), count or 32
-    title = _heading(clusters, cluster).replace("\n", ": ", 1).replace("\n", ", ").replace("c", "C", 1)
+    title = " · ".join(_heading(clusters, cluster).split("\n"))
     if len(members) <= count or not is_ranked:
         return grid(title, _wrapped("", _tiles(pictures, members[:count])))
     first, last = members[: count - count // 4], members[::-1][: count // 4]
@@ -74,7 +69,7 @@ def show_predictions(predictions: Predictions, count: int, images: Any) -> Plot:
         title += f", top-1 {predictions.score.top1:.1%}"
 
     def caption(row: int) -> str:
-        label = _label(predictions, row) if predictions.score else ""
+        label = predictions.label(row) if predictions.score else ""
         return f"{confidence[row]:.0%} {names[best[row]]}" + f"\nis {label}" * (label not in ("", names[best[row]]))
 
     tiles = {name: _tiles(pictures, rows[:count], list(map(caption, rows[:count]))) for name, rows in groups.items()}
@@ -84,10 +79,7 @@ def show_predictions(predictions: Predictions, count: int, images: Any) -> Plot:
 def show_findings(findings: Findings, count: int, images: Any) -> Plot:
     "The first `count` findings, each with its label or file name and what was measured."
     pictures, shown = Pictures(findings.result, images).required(), findings[:count]
-    formats = {"group": "group {}", "suggested": "→ {}", "similarity": "{:.3f}", "distance": "{:.3f}"}
-    notes = [[form.format(value) for value in shown[name]] for name, form in formats.items() if name in shown.columns]
-    names = [_label(findings.result, row) or Path(pictures.path(row)).name for row in shown.rows]
-    captions = ["\n".join(lines) for lines in zip(names, *notes, strict=True)]
+    captions = [f"{pictures.caption(row)}\n{note}" for row, note in zip(shown.rows, shown.notes(), strict=True)]
     title = f"{findings.what.capitalize()}: {len(findings):,} images"
     return grid(title, _wrapped("", _tiles(pictures, shown.rows, captions)))
 
@@ -96,6 +88,6 @@ def show_nearest(result: Result, queries: np.ndarray, nearest: np.ndarray, simil
     "Each of `queries`, then its row of `nearest`."
     pictures, rows = Pictures(result, images).required(), []
     for query, found, values in zip(queries, nearest, similarity, strict=True):
-        captions = [f"{value:.2f} {_label(result, row)}" for row, value in zip(found, values, strict=True)]
-        rows.append(("", _tiles(pictures, [query, *found], [_label(result, query) or "query", *captions])))
+        captions = [f"{value:.2f} {result.label(row)}" for row, value in zip(found, values, strict=True)]
+        rows.append(("", _tiles(pictures, [query, *found], [result.label(query) or "query", *captions])))
     return grid("Images (left) and their nearest neighbours, by cosine similarity", rows)

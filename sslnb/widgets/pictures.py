@@ -7,7 +7,8 @@ __all__ = ['Pictures']
 
 # %% ../../nbs/lib/widgets/pictures.ipynb #ffbb8507
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from ..data.decoding import UnreadableImage
 from ..data.images import Images, read_path
 from ..data.sources import open_images
 from ..results.result import Result
-from ..results.summary import data_url
+from ..results.summary import data_url, spread_rows
 
 # %% ../../nbs/lib/widgets/pictures.ipynb #c27ad0c8
 def _is_there(path: Path) -> bool:
@@ -44,11 +45,11 @@ class Pictures:
         self.moved: tuple[Path, Path] | None = None
         self.images: Images | None = None
         self.url = lru_cache(maxsize=4096)(self._url)
-        self._sample = np.unique(np.linspace(0, len(result) - 1, 16, dtype=int)).tolist()
+        self.sample = spread_rows(len(result), 16)
         is_place = isinstance(images, str | os.PathLike) and Path(images).suffix.lower() != ".npy"
         if is_place and result.paths is not None:
             new = Path(images).expanduser().absolute()
-            self.moved = _old_place([result.paths[row] for row in self._sample], new), new
+            self.moved = _old_place([result.paths[row] for row in self.sample], new), new
         elif images is not None:
             self._match(open_images(images, split="all").with_value_range(self.value_range))
 
@@ -83,7 +84,7 @@ class Pictures:
             return None
         if self.result.paths is None:
             return f"These {self.result.kind} have no image paths. Pass the images, one for each row, as images=."
-        paths = [Path(self.path(row)) for row in self._sample]
+        paths = [Path(self.path(row)) for row in self.sample]
         if any(map(_is_there, paths)):
             return None
         if paths[0].name.isdigit():
@@ -105,7 +106,27 @@ class Pictures:
         except UnreadableImage:
             return None
 
-    def _url(self, row: int, side: int) -> str:
-        "A square thumbnail for HTML; empty if the image cannot be read."
+    def _url(self, row: int, side: int, is_square: bool = True) -> str:
+        "An image for HTML; empty if it cannot be read."
         pixels = self.read(row, side)
-        return "" if pixels is None else data_url(pixels, side)
+        return "" if pixels is None else data_url(pixels, side if is_square else None)
+
+    def urls(self, rows: Iterable[int], side: int) -> list[str]:
+        "Square thumbnails, read several at a time."
+        with ThreadPoolExecutor(4 if self.images is None else 1) as readers:  # a user's data set may not be thread-safe
+            return list(readers.map(lambda row: self.url(row, side), rows))
+
+    def caption(self, row: int) -> str:
+        "The image's label, or else its file name."
+        return self.result.label(row) or Path(self.path(row)).name
+
+    @property
+    def are_files(self) -> bool:
+        "Whether the images are files of their own, and not members of a tar or rows of an array."
+        return any(Path(self.path(row)).is_file() for row in self.sample)
+
+    def files(self, rows: Iterable[int]) -> Iterator[str]:
+        "Absolute paths, for a list that is read elsewhere."
+        if not self.required().are_files:
+            raise ValueError(f"Images such as {self.path(0)} are not files, so no list can name them. Use their rows.")
+        return (os.path.abspath(self.path(row)) for row in rows)  # noqa: PTH100 (a million Path objects are slow)
