@@ -62,7 +62,7 @@ def _announce(target: Target, asked: Extraction) -> str:
     source, kind, folder = target.source, target.extractor.result.kind, os.path.relpath(target.folder)
     line = f"{source['model']} at {source['preprocessing']['size']} px: {source['images']:,} images of {source['data']}"
     line += f", into {folder}." if asked.out else "."
-    if asked.split is None and source["data"].endswith("(train)"):
+    if asked.split is None and source["data"].endswith("(train)") and not isinstance(asked.data, Images):
         line += " That is the training split; split='test', 'val' or 'all' takes others."
     if differences := target.differences():
         line += f" The {kind} that are there will be replaced, since these differ: {', '.join(differences)}."

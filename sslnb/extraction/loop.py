@@ -119,7 +119,7 @@ def extract_rank(targets: Sequence[Target], settings: Reading) -> bool:
         mine, done = sum(len(batch) for share in shares for batch in share), 0
         status = Status(targets[0].work if world.rank == 0 else None, total=total, step=total - left)
         status.update(now=True, notices=[f"Resuming: {total - left:,} images are done."] * (0 < left < total))
-        held.enter_context(tuned(world.device))
+        held.enter_context(tuned(world.device, precision=settings.precision))
         held.enter_context(generators_kept())
         model = Inference(extractor, world.device, compute_dtype(settings.precision, world.device))
         began = time.monotonic()

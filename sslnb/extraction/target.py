@@ -7,13 +7,14 @@ __all__ = ['PER_IMAGE', 'describe_images', 'Target']
 
 # %% ../../nbs/lib/extraction/target.ipynb #ede36602
 import json
+import os
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import compress
+from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,13 @@ def describe_images(images: Images) -> dict[str, Any]:
 
 def _deciding(source: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in source.items() if name not in ("model", "data")}
+
+
+def _packed_in(file: Path, paths: Iterable[str]) -> Paths:
+    "`paths`, mapped from `file`. In memory, a million would outweigh all else that an extraction holds."
+    with file.open("wb") as text:
+        offsets = np.fromiter(accumulate((text.write(os.fsencode(path)) for path in paths), initial=0), np.int64)
+    return Paths(np.memmap(file, np.uint8, "r"), offsets)
 
 
 PER_IMAGE, _MARK = "per_image", ".source.json"
@@ -111,9 +119,9 @@ class Target:
             self._remove_per_image()
             labels = None if images.labels is None else images.labels[kept]
             about = {"labels": labels, "classes": images.classes, "skipped": skipped, "source": self.source}
-            paths = Paths.pack(compress(images.paths, kept))
+            paths = _packed_in(self.parts.folder / "paths", compress(images.paths, kept))
             self.extractor.write(self.folder, self.parts.blocks, rows=int(kept.sum()), paths=paths, **about)
-        shutil.rmtree(self.parts.folder)
+        shutil.rmtree(self.parts.folder, ignore_errors=True)  # over NFS, a mapped file lingers
         if self.per_image and (self.source["files"] is None or not self.is_finished()):
             self._write_per_image(self.extractor.open(self.folder))
 
