@@ -9,10 +9,12 @@ __all__ = ['unknown', 'name_of', 'is_reference', 'resolve', 'without_credentials
 import difflib
 import dis
 import hashlib
+import inspect
 import pkgutil
 import re
-from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -26,7 +28,8 @@ def unknown(what: str, name: object, valid: Iterable[str]) -> str:
     return f"{message} Choose from: {', '.join(names.values())}." if 0 < len(names) <= 30 else message
 
 # %% ../nbs/lib/references.ipynb #b3f15b13
-_PLAIN = (bool, int, float, str, tuple)
+def _is_importable(definition: Any) -> bool:
+    return definition.__module__ != "__main__" and "<" not in definition.__qualname__
 
 
 def _code_parts(code: CodeType, scope: dict[str, Any]) -> Iterator[object]:
@@ -34,35 +37,48 @@ def _code_parts(code: CodeType, scope: dict[str, Any]) -> Iterator[object]:
         value = instruction.argval
         if isinstance(value, CodeType):
             yield from _code_parts(value, scope)
-        elif instruction.opname == "LOAD_GLOBAL" and isinstance(scope.get(value), _PLAIN):
-            yield scope[value]
         else:
-            yield instruction.opname, sorted(value, key=repr) if isinstance(value, frozenset) else value
+            yield instruction.opname
+            yield scope.get(value, value) if instruction.opname == "LOAD_GLOBAL" else value
 
 
-def _is_importable(definition: Any) -> bool:
-    return definition.__module__ != "__main__" and "<" not in definition.__qualname__
-
-
-def _parts(value: Any) -> Iterator[object]:
-    "What decides the behaviour of a function, class or object, as far as it can be read off."
+def _members(value: Any) -> list[Any]:
+    "What the behaviour of a function, class, container or object depends on, one level down."
     if isinstance(value, FunctionType):
-        yield from _code_parts(value.__code__, value.__globals__)
-        yield value.__defaults__, value.__kwdefaults__
-        yield [cell.cell_contents for cell in value.__closure__ or () if isinstance(cell.cell_contents, _PLAIN)]
-    elif isinstance(value, type):
-        for base in value.__mro__:
-            members = {} if _is_importable(base) else vars(base)
-            for name, member in sorted(members.items()):
-                member = getattr(member, "__func__", member)
-                if isinstance(member, FunctionType | type):
-                    yield from _parts(member)
-                elif not name.startswith("_"):
-                    yield name, member
-        yield {name: field.default for name, field in getattr(value, "model_fields", {}).items()}
-    else:
-        yield from _parts(type(value))
-        yield vars(value) if type(value).__repr__ is object.__repr__ else value
+        closure = inspect.getclosurevars(value).nonlocals
+        return [*_code_parts(value.__code__, value.__globals__), value.__defaults__, value.__kwdefaults__, closure]
+    if isinstance(value, type):
+        own = {name: getattr(member, "fget", member) for name, member in vars(value).items()}
+        shown = {name: member for name, member in own.items() if name[0] != "_" or isinstance(member, FunctionType)}
+        return [*value.__bases__, shown]
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return [value.__func__, getattr(value, "__self__", None)]
+    if isinstance(value, partial):
+        return [value.func, value.args, value.keywords]
+    if isinstance(value, Mapping):
+        return [part for pair in value.items() for part in pair]
+    if isinstance(value, list | tuple | set | frozenset):
+        return list(value) if isinstance(value, list | tuple) else sorted(value, key=repr)
+    # A module's weights are compared separately, and its mode is no part of what it is.
+    state = getattr(value, "__dict__", {})
+    return [type(value), {name: state[name] for name in state if name not in ("training", "_parameters", "_buffers")}]
+
+
+def _parts(value: Any, seen: dict[int, Any], code_only: bool = False, depth: int = 12) -> Iterator[str]:
+    "Text that changes when `value`'s behaviour may. A library's object is its repr, plus any user's code inside it."
+    if isinstance(value, bool | int | float | str | bytes | ModuleType | None):
+        yield "" if code_only else repr(getattr(value, "__name__", value))
+    elif isinstance(value, type | FunctionType) and _is_importable(value):
+        yield "" if code_only else f"{value.__module__}:{value.__qualname__}"
+    elif depth and id(value) not in seen:
+        seen[id(value)] = value
+        is_code = isinstance(value, type | FunctionType) or not _is_importable(type(value))
+        is_transparent = isinstance(value, Mapping | list | tuple | set | frozenset | partial | MethodType)
+        if not (is_code or is_transparent or type(value).__repr__ is object.__repr__):
+            yield "" if code_only else repr(value)
+            code_only = True
+        for member in _members(value):
+            yield from _parts(member, seen, code_only and not is_code, depth - 1)
 
 # %% ../nbs/lib/references.ipynb #ab824e7e
 _named: dict[str, Any] = {}
@@ -74,8 +90,8 @@ def name_of(value: Any) -> str:
     definition = value if is_definition else type(value)
     name = f"{definition.__module__}:{definition.__qualname__}"
     if not (is_definition and _is_importable(definition)):
-        described = re.sub(r" at 0x[0-9a-f]+", "", repr(list(_parts(value))))
-        name += f"{'' if is_definition else '()'}#{hashlib.sha256(described.encode()).hexdigest()[:8]}"
+        described = re.sub(r" at 0x[0-9a-fA-F]+", "", "\0".join(filter(None, _parts(value, {}))))
+        name += f"{'' if is_definition else '()'}#{hashlib.sha256(ascii(described).encode()).hexdigest()[:8]}"
         _named[name] = value
     return name
 

@@ -54,13 +54,13 @@ Options = Annotated[dict[str, Any], Structured]
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def validate(model: type[Model], values: Mapping[str, Any], what: str = "setting") -> Model:
-    "`values` as a `model`, or a ValueError that names each mistake."
+def validate(model: type[Model], values: Mapping[str, Any], what: str = "setting", nulls: bool = False) -> Model:
+    "`values` as a `model`, or a ValueError that names each mistake. With `nulls`, None is a value."
     problems = [unknown(what, name, model.model_fields) for name in values if name not in model.model_fields]
     given = {
         name: value
         for name, value in values.items()
-        if value is not None and not (isinstance(value, str) and value.lower() in ("none", "null"))
+        if nulls or not (value is None or (isinstance(value, str) and value.lower() in ("none", "null")))
     }
     try:
         if not problems:
@@ -228,5 +228,6 @@ class Settings(Reading):
 # %% ../nbs/lib/settings.ipynb #4c1e8a99
 FREE_TO_CHANGE = frozenset(Compute.model_fields) | {
     *("out", "wait", "workers", "start_method", "cache", "relocate", "checkpoint_segments", "deterministic"),
+    *("monitor", "monitor_mode", "patience"),
     *("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "callbacks", "tensorboard", "profile"),
 }

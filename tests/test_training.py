@@ -16,9 +16,12 @@ import torch
 from processes import assert_same_run
 from saboteurs import Stops
 from torch import nn
+from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import sslnb
 from sslnb.methods.simclr import SimCLR
+from sslnb.references import name_of
 
 
 def column(run, name):
@@ -130,7 +133,8 @@ def test_early_stopping_best_and_retention_on_a_users_metric(tiny):
 
 def test_a_misspelt_monitor_is_refused_at_the_first_evaluation(tiny):
     with pytest.raises(ValueError, match="Did you mean 'knn_top1'"):
-        sslnb.train(**tiny, monitor="knn_top_1", eval_every=3)
+        sslnb.train(**tiny, monitor="knn_top_1", eval_every=3, checkpoint_every=2)
+    assert sslnb.train(**tiny, monitor="knn_top1").checkpoint("best")["step"] == 6
 
 
 def test_a_damaged_checkpoint_is_named_and_training_goes_back(tiny, tmp_path, capsys):
@@ -171,6 +175,78 @@ def test_an_edited_method_is_another_run(tiny):
     assert type(sslnb.load_model(run)).__name__ == "Mine"
     with pytest.raises(ValueError, match="method was"):
         sslnb.train(**tiny, method=version(3))
+
+
+def test_cell_code_is_known_by_what_it_uses():
+    def name(source):
+        exec(source, scope := {"__name__": "__main__", "np": np, "nn": nn, "v2": v2})
+        return name_of(scope["it"])
+
+    for template in [
+        "def helper(x): return x * %d\ndef it(x): return helper(x)",
+        "CONFIG = {'w': [%d]}\nclass it:\n  def loss(self, x): return CONFIG['w']",
+        "it = v2.Compose([v2.Lambda(lambda image: image.rotate(%d))])",
+        "class Noise:\n  def __init__(self, s): self.s, self.rng = s, np.random.default_rng()\n"
+        "  def __call__(self, x): return x\nit = v2.Compose([Noise(%d)])",
+        "class Net(nn.Module):\n  def __init__(self): super().__init__(); self.a = nn.Linear(2, %d)\nit = Net()",
+        "it = nn.Sequential(nn.Conv2d(3, 4, %d))",
+    ]:
+        assert name(template % 1) == name("# a comment\n" + template % 1) != name(template % 2), template
+
+
+def test_other_starting_weights_are_another_run(tiny, tmp_path):
+    source, tuning = sslnb.train(**tiny), tiny | {"out": tmp_path / "tuned", "weights": tiny["out"]}
+    assert sslnb.train(**tuning, callbacks=Stops).status == "stopped"
+    shutil.rmtree(source.path)
+    assert sslnb.train(**tuning).status == "finished"  # it no longer needs its source
+    sslnb.train(**tiny, seed=1)
+    with pytest.raises(ValueError, match="starting weights"):
+        sslnb.train(**tuning)
+
+
+def test_a_module_built_afresh_resumes_but_does_not_pass_for_a_finished_run(tiny):
+    def train():
+        return sslnb.train(**tiny | {"trunk_args": {}}, trunk=nn.Sequential(nn.Conv2d(3, 8, 3)), callbacks=Stops)
+
+    assert [train().status, train().status] == ["stopped", "finished"]
+    with pytest.raises(ValueError, match="started from other weights"):
+        train()
+
+
+def test_torch_datasets_are_told_apart(tiny, tmp_path):
+    other = shutil.copytree(f"{tiny['data']}/train", tmp_path / "other")
+    shutil.copy(other / "down/1.png", other / "across/1.png")
+    first, second = (ImageFolder(root, v2.RandomHorizontalFlip()) for root in (f"{tiny['data']}/train", other))
+    assert sslnb.open_images(second).subset([1]).paths[0] == str(other / "across/1.png")
+    sslnb.train(**tiny | {"data": first})
+    with pytest.raises(ValueError, match="data was 72 images"):
+        sslnb.train(**tiny | {"data": second})
+
+
+@pytest.mark.slow
+def test_method_args_may_be_none_or_classes_and_a_head_may_lie_idle(tiny):
+    class Mine(Regress):
+        margin: float | None = 0.5
+        norm: str = "batch"
+        act: type[nn.Module] = nn.GELU
+
+        def build(self):
+            self.head, self.idle = nn.Sequential(self.act(), nn.Linear(self.trunk.dim, 1)), nn.Linear(2, 2)
+
+    settings = tiny | {"method": Mine, "method_args": {"margin": None, "norm": "none", "act": nn.Tanh}}
+    assert sslnb.train(**settings, callbacks=Stops).status == "stopped"
+    model = sslnb.load_model(sslnb.train(**settings, gpus=2))
+    assert (model.margin, model.norm, type(model.head[0])) == (None, "none", nn.Tanh)
+
+
+def test_sgd_survives_a_first_step_that_overflows(tiny):
+    class Overflow(sslnb.Callback):
+        def on_run_start(self, trainer):
+            trainer.scaler.load_state_dict(trainer.scaler.state_dict() | {"scale": 2.0**60})
+
+    state = sslnb.train(**tiny | {"precision": "fp16", "steps": 1}, optimizer="sgd", callbacks=Overflow).checkpoint()
+    buffers = [each["momentum_buffer"] for each in state["optimiser"]["state"].values()]
+    assert state["scaler"]["scale"] == 2.0**59 and buffers and not any(buffer.any() for buffer in buffers)
 
 
 def test_no_out_means_a_new_folder_and_other_peoples_files_are_safe(tiny, tmp_path, monkeypatch):
@@ -223,14 +299,12 @@ def test_unlabelled_and_partly_broken_images(tiny, tmp_path, capsys):
 
 
 def test_a_transform_gets_whole_images_and_sets_the_image_size(tiny):
-    sizes = set()
-
     def corner(image):
-        sizes.add(image.size)
+        assert min(image.size) >= 20
         return image.crop((0, 0, 8, 8))
 
     run = sslnb.train(**tiny | {"image_size": None}, transform=corner)
-    assert sslnb.load_trunk(run).preprocessing.size == 8 and min(map(min, sizes)) >= 20
+    assert sslnb.load_trunk(run).preprocessing.size == 8
 
 
 def test_a_run_that_failed_before_any_checkpoint_gives_way_to_the_corrected_one(tiny):
@@ -266,9 +340,9 @@ def test_collapse_is_named(tiny, capsys):
 def test_state_that_cannot_be_stored_is_refused_at_once(tiny):
     class Keeps(sslnb.Callback):
         def state_dict(self):
-            return {"array": np.zeros(3)}
+            return {"fine": np.zeros(3), "event": threading.Thread}
 
-    with pytest.raises(TypeError, match="A state_dict holds numpy"):
+    with pytest.raises(TypeError, match="A state_dict holds threading"):
         sslnb.train(**tiny, callbacks=Keeps)
 
 

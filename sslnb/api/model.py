@@ -14,6 +14,7 @@ from ..methods.base import Method, Task
 from ..methods.names import find_method
 from ..models.build import build_trunk, trunk_from_spec
 from ..results.run import Run
+from ..training.plan import stored_args
 
 # %% ../../nbs/lib/api/model.ipynb #79f273a2
 def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", trunk: Any = None) -> Method:
@@ -26,6 +27,7 @@ def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", tr
     with generators_kept():
         built = trunk_from_spec(state["trunk_spec"]) if trunk is None else build_trunk(trunk, weights=run)
         built.value_range = state["value_range"]
-        method = find_method(settings["method"])(built, Task(**record["task"]), **settings["method_args"])
+        method_class, task = find_method(settings["method"]), Task(**record["task"])
+        method = method_class(built, task, **stored_args(method_class, task, settings["method_args"]))
     method.load_state_dict(state["model"])
     return method.eval()

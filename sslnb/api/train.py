@@ -32,14 +32,16 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        was_stopped = isinstance(error, KeyboardInterrupt) or (isinstance(error, RankError) and stop_requested())
+        status = run.read("status")
+        is_cancelled = isinstance(error, RankError) and stop_requested() and status.get("activity") == "starting"
         text = without_credentials(str(error) if isinstance(error, RankError) else f"{type(error).__name__}: {error}")
         with suppress(OSError):
-            if holds_folder and (status := run.read("status"))["status"] != "finished":
+            if holds_folder and status["status"] != "finished":
+                was_stopped = is_cancelled or isinstance(error, KeyboardInterrupt)
                 run.write(
                     "status", status | ({"status": "stopped"} if was_stopped else {"status": "failed", "error": text})
                 )
-        if not (was_stopped and isinstance(error, RankError)):
+        if not is_cancelled:
             raise
 
 
@@ -83,7 +85,7 @@ def train(data: Any = None, **settings: Any) -> Run:
         raise ValueError("wait=False starts ranks in the background, but this process is itself a rank. Leave it out.")
     with environment_kept(), ExitStack() as held:
         folder = Path(asked.out).expanduser().absolute() if asked.out else None
-        plan = make_plan(asked, count_ranks(asked), earlier_record(folder) if folder else None)
+        plan = make_plan(asked, count_ranks(asked), Run(folder) if folder and earlier_record(folder) else None)
         folder = folder or new_folder(plan.record["settings"]["method"])
         if is_finished(folder, plan.record):
             say(f"{os.path.relpath(folder)} is already finished.")

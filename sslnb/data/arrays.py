@@ -18,6 +18,7 @@ from .images import Images, join
 from .layout import number_labels
 from .pixels import as_array
 from .rows import Rows, Texts, digest, digest_each, files_at, unique_names
+from ..references import name_of
 
 # %% ../../nbs/lib/data/arrays.ipynb #ebb66019
 def load_npy(path: Path) -> np.ndarray:
@@ -119,24 +120,36 @@ def _probe(dataset: Any) -> dict[int, tuple[Any, Any]]:
 
 
 class _Dataset(_Numbered):
-    def __init__(self, dataset: Any, ids: np.ndarray) -> None:
+    def __init__(self, dataset: Any, ids: np.ndarray, files: Rows | None = None) -> None:
         super().__init__(f"{type(dataset).__name__}/", ids)
-        self.dataset = dataset
+        self.dataset, self.files = dataset, files
+        if files is not None:
+            self.paths, self.names = files.paths, files.names
 
     def open(self, row: int) -> AbstractContextManager[Any]:
         return nullcontext(_image_and_label(self.dataset[int(self.ids[row])])[0])
 
     def take(self, rows: np.ndarray) -> "_Dataset":
-        return _Dataset(self.dataset, self.ids[rows])
+        return _Dataset(self.dataset, self.ids[rows], self.files and self.files.take(rows))
 
     def digests(self) -> tuple[str, None]:
         data, content = getattr(self.dataset, "data", None), None
         if hasattr(data, "__array__") and not (data := np.asarray(data)).dtype.hasobject:
             content = digest(data)
-        elif getattr(self.dataset, "transform", None) is None:
-            reads = {digest(*(as_array(image) for image, _ in _probe(self.dataset).values())) for _ in range(4)}
+        elif self.files is not None:
+            content = self.files.digests()[0]
+        else:
+            reads = {self._seeded_read() for _ in range(4)}
             content = reads.pop() if len(reads) == 1 else None
-        return digest(self.paths.prefix, len(self.dataset), content), None
+        transform = getattr(self.dataset, "transform", None)
+        return digest(type(self.dataset).__name__, len(self.dataset), content, transform and name_of(transform)), None
+
+    def _seeded_read(self) -> str:
+        from sslnb.data.transforms import generators_kept, seed_generators
+
+        with generators_kept():
+            seed_generators(0)
+            return digest(*(as_array(image) for image, _ in _probe(self.dataset).values()))
 
 # %% ../../nbs/lib/data/arrays.ipynb #743b89b4
 def _labels_of(dataset: Any) -> Sequence[Any] | None:
@@ -163,9 +176,10 @@ def dataset_images(dataset: Any) -> Images:
     if kind == "torch.utils.data.dataset.ConcatDataset":
         return join([dataset_images(part) for part in dataset.datasets])
     rows: Rows = _Dataset(dataset, np.arange(len(dataset)))
-    plain = kind == "torchvision.datasets.folder.ImageFolder" and dataset.transform is None
-    if plain and getattr(dataset.loader, "__name__", "") == "default_loader":
-        rows = files_at([str(Path(path).absolute()) for path, _ in dataset.samples])
+    if kind == "torchvision.datasets.folder.ImageFolder":
+        files = files_at([str(Path(path).absolute()) for path, _ in dataset.samples])
+        is_plain = dataset.transform is None and getattr(dataset.loader, "__name__", "") == "default_loader"
+        rows = files if is_plain else _Dataset(dataset, np.arange(len(dataset)), files)
     images = Images(rows, f"a {type(dataset).__name__}")
     if (values := _labels_of(dataset)) is None:
         return images

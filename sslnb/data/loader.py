@@ -54,11 +54,15 @@ class TrainLoader:
         self.cutter = self.resident or WorkerCutter(source, views, transform, collate)
         self.source, self.skipped = source, source.skipped
 
+    def batch_bytes(self, images_per_pass: int) -> int:
+        "The size of this rank's crops for one pass."
+        return -(-images_per_pass // self.world.size) * sum(3 * view.size**2 for view in self.views)
+
     def count_workers(self, images_per_pass: int) -> int:
         "How many workers this rank uses."
-        share = -(-images_per_pass // self.world.size)
-        batch_bytes = share * sum(3 * view.size**2 for view in self.views)
-        return 0 if self.resident else count_workers(self.settings.workers, self.world, batch_bytes)
+        return (
+            0 if self.resident else count_workers(self.settings.workers, self.world, self.batch_bytes(images_per_pass))
+        )
 
     def batches(self, sampler: TrainSampler) -> Generator[Batch, None, None]:
         "A `Batch` for each of the sampler's draws. Close the generator to end the workers."

@@ -48,7 +48,7 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, g: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), (mean, variance, count, eps, group) = ctx.saved_tensors, ctx.constants
         scaled, sum_gx, sum_g = torch.ops.aten.native_batch_norm_backward(
-            g, x, weight, mean, variance, None, None, False, eps, [True, True, True]
+            g, x, weight, mean, variance, mean, (variance + eps).rsqrt(), False, eps, [True, True, True]
         )
         mean_gx, mean_g = (_sum_over(group, sum_gx, sum_g) / count).float()
         gain = weight * (variance + eps).rsqrt()
@@ -71,7 +71,7 @@ def _batch_norm(
         return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
     with torch.no_grad():
         # fp32 buffers make the kernel return fp32 statistics for bf16 input too.
-        local = torch.batch_norm_update_stats(x, torch.zeros(x.shape[1]), torch.ones(x.shape[1]), 0.0)
+        local = torch.batch_norm_update_stats(x, *torch.zeros(2, x.shape[1], device=x.device), 0.0)
         mean, variance = (statistic.double() for statistic in local)
         n = torch.full_like(mean, x.numel() // x.shape[1])
         count, total, squares = _sum_over(group, n, n * mean, n * (variance + mean**2))
@@ -80,7 +80,7 @@ def _batch_norm(
         if running_mean is not None and running_var is not None:
             running_mean.lerp_(mean.float(), momentum)
             running_var.lerp_((variance * count / (count - 1)).float(), momentum)
-    weight = torch.ones(x.shape[1]) if weight is None else weight
+    weight = torch.ones(x.shape[1], device=x.device) if weight is None else weight
     return _Normalise.apply(x, weight, bias, mean.float(), variance.float(), count, eps, group)
 
 # %% ../../nbs/lib/distributed/batchnorm.ipynb #54e5ad4f
@@ -113,7 +113,9 @@ def synchronise_batch_norm(model: nn.Module, world: World, scope: str | int = "a
     if len(groups) == world.size or not batch_norms(model):
         return
     group = None if len(groups) == 1 else dist.new_subgroups_by_enumeration(groups)[0]
-    if world.device.type == "cuda":
+    # The conversion for GPUs keeps only the numbers, and would drop what a user's subclass adds to `forward`.
+    is_stock = all(type(norm).__module__.startswith(("torch.", "timm.layers.norm_act")) for norm in batch_norms(model))
+    if world.device.type == "cuda" and is_stock:
         from timm.layers import convert_sync_batchnorm
 
         convert_sync_batchnorm(model, group)

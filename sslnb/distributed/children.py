@@ -7,13 +7,12 @@ __all__ = ['GRACE_S', 'command', 'run_agent', 'run_rank']
 
 # %% ../../nbs/lib/distributed/children.ipynb #4adc72b1
 import faulthandler
-import ipaddress
 import json
 import os
 import pickle
+import re
 import shutil
 import signal
-import socket
 import sys
 import time
 import traceback
@@ -50,7 +49,7 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
     else:
         host, port = stack.enter_context(address_from_file(Path(compute.rendezvous)))
         options["is_host"] = False
-    on_loopback = compute.nodes == 1 or (host != socket.getfqdn() and _is_loopback(host))
+    on_loopback = compute.nodes == 1 or bool(re.fullmatch(r"localhost|127\.[\d.]+", host))
     if on_loopback and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     if compute.restarts:  # restarted ranks must not find the addresses of their predecessors
@@ -70,10 +69,6 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
     )
     program, *arguments = command("run_rank", folder)
     elastic_launch(config, program)(*arguments)
-
-
-def _is_loopback(host: str) -> bool:
-    return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
 
 
 def run_agent() -> None:

@@ -59,7 +59,7 @@ def environment_kept() -> Iterator[None]:
 
 
 @contextmanager
-def tuned(device: torch.device, deterministic: bool = False) -> Iterator[None]:
+def tuned(device: torch.device, deterministic: bool = False, precision: str = "auto") -> Iterator[None]:
     "Set torch and the allocator up for a job on `device`."
     with ExitStack() as stack:
         stack.enter_context(environment_kept())
@@ -73,6 +73,10 @@ def tuned(device: torch.device, deterministic: bool = False) -> Iterator[None]:
         if device.type == "cuda":
             stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
             torch.backends.cudnn.benchmark = not deterministic
+            if precision == "fp32":  # cuDNN would otherwise convolve in TF32, with a 10-bit mantissa
+                stack.callback(setattr, torch.backends.cudnn, "allow_tf32", torch.backends.cudnn.allow_tf32)
+                torch.backends.cudnn.allow_tf32 = False
+            torch.cuda.reset_peak_memory_stats(device)
             stack.callback(torch.cuda.empty_cache)  # for the ranks of the kernel's next job
         elif platform.libc_ver()[0] == "glibc":
             stack.enter_context(_memory_kept())

@@ -144,4 +144,4 @@ def check_args(method: type[Method], task: Task, given: Mapping[str, Any]) -> di
         defaults |= base.sized_args(task) if "sized_args" in vars(base) else {}
     fields: dict[str, Any] = {name: (types[name], default) for name, default in defaults.items()}
     model = create_model(method.__name__, __base__=Group, **fields)
-    return dict(validate(model, given, f"{method.__name__} setting"))
+    return dict(validate(model, given, f"{method.__name__} setting", nulls=True))

@@ -45,7 +45,7 @@ class Callback:
         "After the last step, whether the run finished or was stopped."
 
     def state_dict(self) -> dict[str, Any]:
-        "What to keep in checkpoints, from rank 0: tensors, numbers and text."
+        "What to keep in checkpoints, from rank 0: tensors, numbers and text. NumPy arrays come back as lists."
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:

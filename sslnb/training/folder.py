@@ -28,6 +28,8 @@ def _comparable(record: Mapping[str, Any]) -> dict[str, Any]:
     flat |= {f"method_args.{name}": value for name, value in settings["method_args"].items()}
     for name, content in record["contents"].items():
         flat[name] = content and f"{content['images']} images with fingerprint {content['fingerprint'][:8]}"
+    if (start := record.get("start")) and not start["may_be_random"]:
+        flat["the starting weights' digest"] = start["digest"]
     return flat
 
 
@@ -72,9 +74,16 @@ def is_finished(folder: Path, record: Mapping[str, Any]) -> bool:
     if earlier is None or not steps or differences(earlier, record):
         return False
     status = Run(folder).read("status")
-    return (status.get("status"), status.get("step")) == ("finished", steps[-1]) and is_intact(
-        checkpoint_path(folder, steps[-1])
-    )
+    if (status.get("status"), status.get("step")) != ("finished", steps[-1]):
+        return False
+    # A module built afresh has other random weights, which must not keep a run from resuming. But they may also be
+    # other *trained* weights, and then the finished run is not the one that was asked for.
+    if earlier["start"] != record["start"]:
+        raise ValueError(
+            f"{folder} holds a finished run whose trunk started from other weights. Choose another out, or open it "
+            "with sslnb.Run. If the weights are only random, pass the trunk's class, which sslnb seeds."
+        )
+    return is_intact(checkpoint_path(folder, steps[-1]))
 
 # %% ../../nbs/lib/training/folder.ipynb #f56b2a88
 def _refuse_differences(folder: Path, record: Mapping[str, Any]) -> None:

@@ -10,11 +10,10 @@ import json
 import logging
 import math
 import os
-import resource
-import sys
 import time
 from typing import Any
 
+import psutil
 import torch
 
 from ..data.images import require_mostly_readable
@@ -47,10 +46,10 @@ def rewind_metrics(run: Run, step: int) -> None:
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    "The most that this process has held of the GPU's memory, or else of the machine's."
+    "The most that this run has held of the GPU's memory. On a CPU, resident memory, which a run does not give back."
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device) / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    return psutil.Process().memory_info().rss / 1e9
 
 
 class Metrics(Callback):

@@ -32,11 +32,24 @@ def monitored(settings: Settings, row: dict[str, float]) -> tuple[str, float] | 
     return None
 
 
-class BestCheckpoint(Callback):
+class _Record(Callback):
+    "The best value so far, and how many have come since. A run resumed with another `monitor` starts afresh."
+
+    def __init__(self, settings: Settings) -> None:
+        self.rule, self.best, self.waited = [settings.monitor, settings.monitor_mode], -math.inf, 0
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rule": self.rule, "best": self.best, "waited": self.waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["rule"] == self.rule:
+            self.best, self.waited = state["best"], state["waited"]
+
+
+class BestCheckpoint(_Record):
     "Keeps `best.pt`: the weights at the evaluation where the monitored metric was best."
 
-    def __init__(self) -> None:
-        self.best, self.evaluated_at = -math.inf, -1
+    evaluated_at = -1
 
     def on_evaluate(self, trainer: Trainer) -> None:
         self.evaluated_at = trainer.step
@@ -49,18 +62,11 @@ class BestCheckpoint(Callback):
                 state = model_state(trainer) | {"metrics": row}
                 write_checkpoint(checkpoint_path(trainer.run.path, "best"), state)
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best = state["best"]
-
-
-class EarlyStopping(Callback):
+class EarlyStopping(_Record):
     "Finishes the run after `patience` values of the monitored metric without a new best."
 
-    def __init__(self) -> None:
-        self.best, self.waited, self.has_evaluated = -math.inf, 0, False
+    has_evaluated = False
 
     def on_evaluate(self, trainer: Trainer) -> None:
         self.has_evaluated = trainer.step > 0
@@ -78,9 +84,3 @@ class EarlyStopping(Callback):
             if settings.patience and self.waited >= settings.patience:
                 log.warning(f"Finishing early at step {trainer.step}: no better {found[0]} in {self.waited} tries.")
                 trainer.request("finish")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"best": self.best, "waited": self.waited}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best, self.waited = state["best"], state["waited"]

@@ -55,7 +55,10 @@ def make_optimiser(method: Method, settings: Settings) -> torch.optim.Optimizer:
     if settings.optimizer == "adamw":
         return torch.optim.AdamW(described, betas=(settings.momentum, 0.999), fused=True)
     if settings.optimizer == "sgd":
-        return torch.optim.SGD(described, momentum=settings.momentum, fused=True)
+        sgd = torch.optim.SGD(described, momentum=settings.momentum, fused=True)
+        # Fused SGD fills these at its first step. If fp16 overflows and that step is skipped, they stay uninitialised.
+        sgd.state.update({p: {"momentum_buffer": torch.zeros_like(p)} for members in groups.values() for p in members})
+        return sgd
     from timm.optim import Lars
 
     for group in described:  # timm scales only the groups that decay, and weights need scaling even with no decay

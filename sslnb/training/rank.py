@@ -9,6 +9,7 @@ __all__ = ['log', 'describe_environment', 'train_rank']
 import logging
 import os
 import platform
+import time
 import traceback
 from contextlib import ExitStack, suppress
 from importlib.metadata import version
@@ -58,7 +59,7 @@ def _callbacks(plan: Plan, world: World, status: Status) -> list[Callback]:
     callbacks: list[Callback] = [Metrics(), Progress(status), evaluation]
     if evaluation.encode_voters and evaluation.every and not method.needs_labels:
         callbacks.append(OnlineProbe(method.trunk.dim, len(plan.images.classes), world.device))
-    callbacks += [*plan.callbacks, Skipped(), BestCheckpoint(), EarlyStopping()]
+    callbacks += [*plan.callbacks, Skipped(), BestCheckpoint(plan.settings), EarlyStopping(plan.settings)]
     if plan.settings.tensorboard and world.rank == 0:
         callbacks.append(TensorBoard())
     return [*callbacks, Checkpoints()]
@@ -71,10 +72,16 @@ class _StoppedEarly(Exception):
 def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
     "Whether the run is finished."
 
+    heard_at = time.monotonic()
+
     def on_progress(done: float) -> None:
+        nonlocal heard_at
         status.update(activity=f"decoding images, {done:.0%}")
         if is_asked_to_stop(run):
             raise _StoppedEarly
+        if time.monotonic() - heard_at > plan.settings.timeout_s / 4:
+            world.any([True])  # a machine with a cold cache is not hung, however long the others wait for it
+            heard_at = time.monotonic()
 
     settings, method, loader = plan.settings, plan.method, None
     prepared, passes = method.trunk.preprocessing, plan.record["steps"] * (settings.batch_size or 0) / len(plan.images)
@@ -82,6 +89,8 @@ def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
         loader = TrainLoader(
             plan.images, method.views(), settings, world, prepared.mean, prepared.std, passes, on_progress
         )
+    while world.any([False])[0]:
+        pass
     if world.any([loader is None])[0] or loader is None:
         return False
     trainer = Trainer(plan, run, world, loader, _callbacks(plan, world, status))
@@ -107,7 +116,7 @@ def train_rank(plan: Plan, run: Run) -> None:
             stack.enter_context(claim(run.path, "writer"))
             run.write("environment", describe_environment(world, plan.settings.precision))
         stack.enter_context(logging_to(run.path / "logs" / f"rank-{world.rank}.log", status))
-        stack.enter_context(tuned(world.device, plan.settings.deterministic))
+        stack.enter_context(tuned(world.device, plan.settings.deterministic, plan.settings.precision))
         stack.enter_context(generators_kept())
         log.info(f"Rank {world.rank} of {world.size} on {world.device}, with {world.cores} cores.")
         try:

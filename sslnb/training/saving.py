@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from ..files import remove_partial_files
@@ -49,8 +50,16 @@ def model_state(trainer: Trainer) -> dict[str, Any]:
     return {"step": trainer.step, "model": model, "trunk": trunk.state_dict(), **described}
 
 
+def _without_numpy(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {key: _without_numpy(value) for key, value in state.items()}
+    if type(state) in (list, tuple):
+        return type(state)(map(_without_numpy, state))
+    return state.tolist() if isinstance(state, np.generic | np.ndarray) else state
+
+
 def _callback_states(trainer: Trainer) -> dict[str, Any]:
-    return {name: callback.state_dict() for name, callback in _by_name(trainer.callbacks).items()}
+    return {name: _without_numpy(callback.state_dict()) for name, callback in _by_name(trainer.callbacks).items()}
 
 
 class Checkpoints(Callback):

@@ -19,6 +19,7 @@ from ..data.batch import Batch
 from ..data.loader import TrainLoader
 from ..data.sampler import TrainSampler
 from ..data.transforms import generators_kept
+from ..data.workers import workers_that_fit
 from ..distributed.hardware import tuned
 from ..distributed.world import World, current_world
 from .plan import Plan
@@ -63,13 +64,14 @@ def time_plan(plan: Plan, try_workers: Sequence[int] | None, rounds: int, round_
     world, settings, prepared = current_world(), plan.settings, plan.method.trunk.preprocessing
     batch_size, started = plan.record["settings"]["batch_size"], time.perf_counter()
     passes = plan.record["steps"] * batch_size / len(plan.images)
-    with tuned(world.device), generators_kept():
+    with tuned(world.device, precision=settings.precision), generators_kept():
         loader = TrainLoader(plan.images, plan.method.views(), settings, world, prepared.mean, prepared.std, passes)
         prepare_s, usual = (
             time.perf_counter() - started,
             min(world.collect(loader.count_workers(batch_size // settings.accumulate))),
         )
-        doubling = [0, *(2**power for power in range(min(world.collect(world.cores)).bit_length()))]
+        most = min(world.collect(min(world.cores, workers_that_fit(world, loader.batch_bytes(batch_size)))))
+        doubling = [0, *(2**power for power in range(most.bit_length()))]
         counts = [0] if loader.resident else sorted({usual, *(doubling if try_workers is None else try_workers)})
         sampler = TrainSampler(len(plan.images), batch_size, 10**9, world, 0, settings.seed, settings.accumulate)
         trials = []

@@ -41,6 +41,7 @@ class Objective(nn.Module):
     def __init__(self, method: Method, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
         self.method, self.device, self.dtype = method, device, dtype
+        self.heads = [p for name, p in method.named_parameters() if p.requires_grad and not name.startswith("trunk.")]
 
     def forward(self, batch: Batch) -> Tensor:
         with autocast(self.device, self.dtype):
@@ -48,7 +49,8 @@ class Objective(nn.Module):
         loss = self.method.loss(map_tensors(lambda x: x.float() if x.is_floating_point() else x, outputs), batch)
         if not isinstance(loss, Tensor) or loss.ndim:
             raise TypeError(f"{type(self.method).__name__}.loss must return a tensor of one number, such as a mean.")
-        return loss
+        # DDP waits for a gradient for every parameter. This gives one to a head that the loss has no use for yet.
+        return loss + 0 * torch.stack([head.sum() for head in self.heads]).sum() if self.heads else loss
 
 # %% ../../nbs/lib/training/trainer.ipynb #b2914c7f
 ACTIONS = ("evaluate", "log", "checkpoint", "stop", "finish")
