@@ -149,8 +149,11 @@ def test_a_rerun_reuses_only_the_very_same_result(own, tmp_path):
     first = np.array(watched(own, out=out).array)
     assert np.array_equal(watched(own, out=out, batch_size=3).array, first) and sum(seen()) == 24
     assert not (out / ".parts").exists()
-    for change in ({"seed": 1}, {"layers": "conv"}, {"limit": 5}, {}):
-        assert_same(watched(own, out=out, **change), watched(own, **change))
+    for change, named in [({"seed": 1}, "weights"), ({"layers": "conv"}, "layers"), ({"limit": 5}, "images")]:
+        with pytest.raises(FileExistsError, match=f"differ in: {named}"):
+            watched(own, out=out, **change)
+    assert np.array_equal(sslnb.Features(out).array, first)
+    out = tmp_path / "edited"
     Image.new("RGB", (20, 20)).save(own / "across/0.bmp")
     black = np.array(watched(own, out=out).array[0])
     Image.new("RGB", (20, 20), "white").save(own / "across/0.bmp")  # the same name and size
@@ -197,7 +200,8 @@ def test_per_image_files_keep_their_folders_and_are_never_partial_or_stale(own, 
     assert sum(seen()) == len(list((out / "per_image").rglob("*.npy"))) == 23
     for path, row in zip(features.paths, features.array, strict=True):
         assert np.array_equal(np.load(out / f"per_image/flatten/{Path(path).relative_to(own)}.npy"), row)
-    watched(own, out=out, seed=1)
+    (own / "down/3.png").touch()
+    watched(own, out=out)
     assert not (out / "per_image").exists()
 
 

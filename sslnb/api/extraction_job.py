@@ -64,8 +64,8 @@ def _announce(target: Target, asked: Extraction) -> str:
     line += f", into {folder}." if asked.out else "."
     if asked.split is None and source["data"].endswith("(train)") and not isinstance(asked.data, Images):
         line += " That is the training split; split='test', 'val' or 'all' takes others."
-    if differences := target.differences():
-        line += f" The {kind} that are there will be replaced, since these differ: {', '.join(differences)}."
+    if target.differences():
+        line += f" The files have changed since the {kind} there were made, so those are renewed."
     return line
 
 

@@ -71,7 +71,8 @@ def _batch_norm(
         return F.batch_norm(x, running_mean, running_var, weight, bias, False, momentum, eps)
     with torch.no_grad():
         # fp32 buffers make the kernel return fp32 statistics for bf16 input too.
-        local = torch.batch_norm_update_stats(x, *torch.zeros(2, x.shape[1], device=x.device), 0.0)
+        unused = torch.zeros(2, x.shape[1], device=x.device)
+        local = torch.batch_norm_update_stats(x, unused[0], unused[1], 0.0)
         mean, variance = (statistic.double() for statistic in local)
         n = torch.full_like(mean, x.numel() // x.shape[1])
         count, total, squares = _sum_over(group, n, n * mean, n * (variance + mean**2))

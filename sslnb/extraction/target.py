@@ -80,6 +80,12 @@ class Target:
         self.extractor.result.check_target(self.folder)
         if self.per_image and (self.folder / PER_IMAGE).exists() and not (self.folder / PER_IMAGE / _MARK).exists():
             raise FileExistsError(f"{self.folder / PER_IMAGE} was not written by sslnb. Move it, or use another out.")
+        # Files that were only touched, edited or moved are still the same request, and their rows are renewed.
+        if other := [name for name in self.differences() or [] if name != "files"]:
+            raise FileExistsError(
+                f"{self.folder} holds {self.extractor.result.kind} that differ in: {', '.join(other)}. "
+                "Choose another out, or delete that folder."
+            )
 
     def differences(self) -> list[str] | None:
         "In which ways the result in the folder is not this one; None if there is no result."
