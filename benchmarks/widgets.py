@@ -23,11 +23,12 @@ from lab import jupyterlab
 
 WIDGETS = "len(__import__('ipywidgets').widgets.widget._instances)"
 # Milliseconds from the next release of the mouse until `selector` has new children and they have been painted.
-STOPWATCH = """(selector) => void (window.lap = new Promise((done) => {
+STOPWATCH = """(selector) => void (window.lap = new Promise((done, fail) => {
+    setTimeout(() => fail(`${selector} did not change`), 60000);
     const box = document.querySelector(selector);
     addEventListener("pointerup", ({ timeStamp }) => new MutationObserver(async (_, observer) => {
         observer.disconnect();
-        await Promise.allSettled([...box.querySelectorAll("img")].map((image) => image.decode()));
+        await Promise.allSettled([...document.querySelectorAll(".sslnb img")].map((image) => image.decode()));
         requestAnimationFrame(() => setTimeout(() => done(performance.now() - timeStamp)));
     }).observe(box, { childList: true }), { once: true, capture: true });
 }))"""
@@ -77,7 +78,7 @@ def measure(lab, pages):
     times["map ready, from the start of the cell"] = [1000 * (time.perf_counter() - started)]
     times["open a cluster"] = [timed(".tiles", page.locator(".card").nth(n).click) for n in range(1, 11)]
     times["a page of cards"] = [timed(".cards", page.get_by_label("Next clusters").click) for _ in range(5)]
-    laps = [timed(".tiles", lambda radius=radius: lasso(radius)) for radius in np.linspace(0.2, 0.48, 8)]
+    laps = [timed(".shelf", lambda radius=radius: lasso(radius)) for radius in np.linspace(0.2, 0.48, 8)]
     times[f"a lasso, around up to {lab.value('len(explorer.selection)'):,} rows"] = laps
     times["a page of thumbnails"] = [timed(".tiles", turn) for _ in range(pages)]
     return times, widgets, lab.value(WIDGETS)

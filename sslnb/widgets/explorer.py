@@ -41,7 +41,7 @@ def _choice(what: str, value: str, valid: Sequence[str]) -> str:
 class Explorer(Curation):
     "What `explore` returns. Whatever a click does, a method does too, and the view follows."
 
-    scripts = ("map.js", "explorer.js")
+    scripts = ("controls.js", "points.js", "map.js", "overview.js", "gallery.js", "explorer.js")
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

@@ -1,8 +1,6 @@
 // The map: points on a canvas, with zoom, pan, hover, thumbnails and a lasso. Places run from 0 to 65535.
 
 const EXTENT = 65535;
-const HIDDEN = 255;
-const MOST_DISCS = 12000; // beyond this many in sight, points are written straight into pixels
 const THUMBNAIL = 32;
 const MARGIN = 40;
 
@@ -53,10 +51,6 @@ class FeatureMap {
     return [left + this.places[2 * row] * across, top + this.places[2 * row + 1] * down];
   }
 
-  isChosen(row) {
-    return (this.chosen[row >> 3] >> (7 - (row & 7))) & 1;
-  }
-
   changed() {
     cancelAnimationFrame(this.drawing);
     this.drawing = requestAnimationFrame(() => this.draw());
@@ -64,74 +58,19 @@ class FeatureMap {
     this.pinning = setTimeout(() => this.pin(), 200);
   }
 
-  context(canvas, { width, height }) {
-    canvas.width = Math.round(width * devicePixelRatio);
-    canvas.height = Math.round(height * devicePixelRatio);
-    const context = canvas.getContext("2d");
-    context.scale(devicePixelRatio, devicePixelRatio);
-    return context;
-  }
-
   draw() {
     const frame = this.frame;
     if (!this.places || !this.colours || !this.chosen || !frame.width) return;
-    const { places, colours } = this;
-    const [x0, y0] = this.toPlace([0, 0], frame);
-    const [x1, y1] = this.toPlace([frame.width, frame.height], frame);
-    const rows = new Uint32Array(colours.length);
-    let count = 0;
-    for (let row = 0; row < colours.length; row++) {
-      const x = places[2 * row], y = places[2 * row + 1];
-      if (colours[row] !== HIDDEN && x >= x0 && x < x1 && y >= y0 && y < y1) rows[count++] = row;
-    }
-    this.inSight = rows.subarray(0, count);
-    const context = this.context(this.canvas, frame);
-    if (count > MOST_DISCS) this.drawPixels(context, frame);
-    else this.drawDiscs(context, frame);
+    this.inSight = rowsWithin(this, this.toPlace([0, 0], frame), this.toPlace([frame.width, frame.height], frame));
+    const paint = this.inSight.length > MOST_DISCS ? drawPixels : drawDiscs;
+    paint(cleared(this.canvas, frame), this, frame);
     this.drawOverlay();
-    this.element.dataset.points = count;
-  }
-
-  drawDiscs(context, frame) {
-    const radius = Math.max(1.3, Math.min(4.5, 80 / Math.sqrt(this.inSight.length)));
-    for (const chosen of [0, 1]) {
-      const paths = this.palette.map(() => new Path2D());
-      for (const row of this.inSight) {
-        if (this.isChosen(row) !== chosen) continue;
-        const [x, y] = this.toPixel(row, frame), path = paths[this.colours[row]];
-        path?.moveTo(x + radius + 0.7 * chosen, y);
-        path?.arc(x, y, radius + 0.7 * chosen, 0, 2 * Math.PI);
-      }
-      context.globalAlpha = chosen ? 1 : 0.68;
-      context.strokeStyle = getComputedStyle(this.element).color;
-      paths.forEach((path, colour) => {
-        context.fillStyle = this.palette[colour];
-        if (chosen) context.stroke(path);
-        context.fill(path);
-      });
-    }
-  }
-
-  drawPixels(context, { across, down, left, top }) {
-    const { width, height } = this.canvas, { places, colours } = this, ratio = devicePixelRatio;
-    const image = context.createImageData(width, height), pixels = new Uint32Array(image.data.buffer);
-    const inks = this.palette.map((hex) => parseInt(hex.slice(5) + hex.slice(3, 5) + hex.slice(1, 3), 16));
-    for (const chosen of [0, 1]) {
-      const size = Math.round(ratio * ((this.inSight.length < 100000 ? 2 : 1) + chosen));
-      const alpha = (chosen ? 255 : 120) << 24;
-      for (const row of this.inSight) {
-        if (this.isChosen(row) !== chosen) continue;
-        const x = Math.min(width - size, (left + places[2 * row] * across) * ratio) | 0;
-        const y = ((top + places[2 * row + 1] * down) * ratio) | 0;
-        const ink = inks[colours[row]] | alpha;
-        for (let i = 0; i < size; i++) for (let j = 0; j < size; j++) pixels[(y + i) * width + x + j] = ink;
-      }
-    }
-    context.putImageData(image, 0, 0);
+    this.element.dataset.points = this.inSight.length;
   }
 
   drawOverlay() {
-    const frame = this.frame, context = this.context(this.overlay, frame);
+    const frame = this.frame,
+      context = cleared(this.overlay, frame);
     const ink = getComputedStyle(this.element).color;
     for (const row of this.withImages ? this.pinned : []) {
       const image = this.peeks.get(row)?.image;
@@ -164,14 +103,20 @@ class FeatureMap {
   /** Choose well-spaced points to show as thumbnails: typical ones first, then those shown already, then any. */
   pin() {
     if (!this.inSight || !this.withImages) return;
-    const frame = this.frame, taken = [], margin = THUMBNAIL / 2 + 2, gap = THUMBNAIL * (this.zoom > 2 ? 1.3 : 2);
+    const frame = this.frame,
+      taken = [],
+      margin = THUMBNAIL / 2 + 2,
+      gap = THUMBNAIL * (this.zoom > 2 ? 1.3 : 2);
     const stride = Math.ceil(this.inSight.length / 3000);
     const candidates = [...this.typical, ...this.pinned];
     for (let place = 0; place < this.inSight.length; place += stride) candidates.push(this.inSight[place]);
     this.pinned = candidates.filter((row) => {
       const [x, y] = this.toPixel(row, frame);
       const fits = x > margin && y > margin && x < frame.width - margin && y < frame.height - margin;
-      const isFree = fits && this.colours[row] !== HIDDEN && taken.every(([a, b]) => Math.max(Math.abs(a - x), Math.abs(b - y)) > gap);
+      const isFree =
+        fits &&
+        this.colours[row] !== HIDDEN &&
+        taken.every(([a, b]) => Math.max(Math.abs(a - x), Math.abs(b - y)) > gap);
       return isFree && taken.push([x, y]);
     });
     this.fetch(this.pinned);
@@ -195,20 +140,24 @@ class FeatureMap {
       cancelAnimationFrame(this.loading);
       this.loading = requestAnimationFrame(() => this.drawOverlay());
     };
-    for (const tile of tiles) this.peeks.set(tile.row, { ...tile, image: tile.url && h("img", { src: tile.url, onload }) });
+    for (const tile of tiles)
+      this.peeks.set(tile.row, { ...tile, image: tile.url && h("img", { src: tile.url, onload }) });
     this.showTip();
   }
 
   /** The row whose thumbnail or point is under a pixel, or null. */
   rowAt([x, y]) {
-    const frame = this.frame, isOver = ([a, b]) => Math.max(Math.abs(a - x), Math.abs(b - y)) < THUMBNAIL / 2;
+    const frame = this.frame,
+      isOver = ([a, b]) => Math.max(Math.abs(a - x), Math.abs(b - y)) < THUMBNAIL / 2;
     const pinned = this.withImages ? this.pinned.find((row) => isOver(this.toPixel(row, frame))) : null;
     if (pinned != null) return pinned;
-    const [px, py] = this.toPlace([x, y], frame), { places } = this;
-    let found = null, least = 10 ** 2;
+    const [px, py] = this.toPlace([x, y], frame),
+      { places } = this;
+    let found = null,
+      least = 10 ** 2;
     for (const row of this.inSight ?? []) {
       const distance = ((places[2 * row] - px) * frame.across) ** 2 + ((places[2 * row + 1] - py) * frame.down) ** 2;
-      if (distance < least) (found = row), (least = distance);
+      if (distance < least) ((found = row), (least = distance));
     }
     return found;
   }
@@ -225,14 +174,17 @@ class FeatureMap {
     const tile = this.hovered && this.peeks.get(this.hovered.row);
     this.tip.hidden = !tile;
     if (!tile) return;
-    const [x, y] = this.hovered.pixel, { width, height } = this.frame;
+    const [x, y] = this.hovered.pixel,
+      { width, height } = this.frame;
     fill(this.tip, tile.url && h("img", { src: tile.url }), h("b", null, tile.text), h("span", null, tile.group));
     this.tip.style.left = `${x + 130 > width ? x - 124 : x + 16}px`;
     this.tip.style.top = `${Math.max(2, Math.min(y - 30, height - 146))}px`;
   }
 
   zoomBy(factor, pixel) {
-    const { width, height } = this.frame, at = pixel ?? [width / 2, height / 2], before = this.toPlace(at);
+    const { width, height } = this.frame,
+      at = pixel ?? [width / 2, height / 2],
+      before = this.toPlace(at);
     this.zoom = Math.max(0.8, Math.min(300, this.zoom * factor));
     const after = this.toPlace(at);
     this.set({ centre: this.centre.map((value, axis) => value + before[axis] - after[axis]) });
@@ -249,7 +201,8 @@ class FeatureMap {
     if (!this.places || event.button === 2) return;
     event.preventDefault();
     this.overlay.setPointerCapture(event.pointerId);
-    const start = [event.offsetX, event.offsetY], place = this.toPlace(start);
+    const start = [event.offsetX, event.offsetY],
+      place = this.toPlace(start);
     const pans = event.button === 1 || (this.tool === "pan") !== event.shiftKey;
     this.isActive = true;
     this.element.onpointerleave = () => (this.isActive = false);
@@ -258,12 +211,14 @@ class FeatureMap {
   }
 
   move(event) {
-    const pixel = [event.offsetX, event.offsetY], { drag } = this;
+    const pixel = [event.offsetX, event.offsetY],
+      { drag } = this;
     if (!drag) return this.places && this.hover(pixel);
     drag.hasMoved ||= Math.hypot(pixel[0] - drag.start[0], pixel[1] - drag.start[1]) > 4;
     if (!drag.hasMoved) return;
     const place = this.toPlace(pixel);
-    if (drag.pans) return this.set({ centre: this.centre.map((value, axis) => value + drag.place[axis] - place[axis]) });
+    if (drag.pans)
+      return this.set({ centre: this.centre.map((value, axis) => value + drag.place[axis] - place[axis]) });
     drag.polygon.push(place);
     this.lasso = drag.polygon;
     this.drawOverlay();

@@ -4,14 +4,20 @@ function render({ model, el }) {
   const [runs, charts] = [h("div.runs"), h("div.charts")];
   const root = h("div.sslnb.watch", null, runs, h("div.status"), charts);
   const rows = [];
-  let timer, isLive = true, isStalled = false;
+  let timer,
+    isLive = true,
+    isStalled = false;
 
   // A run's button outlives each redraw, so that a click cannot fall between two of them.
   function makeRow(number) {
-    const stop = button("Stop", () => {
-      if (stop.textContent !== "Stop") model.send({ do: "stop", args: [number] });
-      stop.textContent = stop.textContent === "Stop" ? "Save and stop?" : "Stop";
-    }, { onblur: () => (stop.textContent = "Stop") });
+    const stop = button(
+      "Stop",
+      () => {
+        if (stop.textContent !== "Stop") model.send({ do: "stop", args: [number] });
+        stop.textContent = stop.textContent === "Stop" ? "Save and stop?" : "Stop";
+      },
+      { onblur: () => (stop.textContent = "Stop") },
+    );
     const [facts, notes] = [h("div.bar.grow"), h("div.notes")];
     runs.append(h("div.run", null, h("div.bar", null, facts, stop), notes));
     return { stop, facts, notes };
@@ -32,7 +38,12 @@ function render({ model, el }) {
     const written = JSON.stringify([settings, notices, error]);
     if (written === notes.dataset.written) return; // leave text alone that is being selected
     notes.dataset.written = written;
-    fill(notes, settings.map((each) => h("code", null, each)), notices.map((each) => h("div", null, each)), error && h("pre.error", null, error));
+    fill(
+      notes,
+      settings.map((each) => h("code", null, each)),
+      notices.map((each) => h("div", null, each)),
+      error && h("pre.error", null, error),
+    );
   }
 
   const painters = {
@@ -42,7 +53,8 @@ function render({ model, el }) {
     charts: (markup) => (charts.innerHTML = markup), // made of numbers and fixed titles only
   };
   const disconnect = connect(model, el, root, painters, () => {
-    for (const { stop } of rows) Object.assign(stop, { disabled: isStalled, title: isStalled ? "The kernel is busy with a cell" : "" });
+    for (const { stop } of rows)
+      Object.assign(stop, { disabled: isStalled, title: isStalled ? "The kernel is busy with a cell" : "" });
     if (isStalled) return; // the last question has yet to be answered
     clearTimeout(timer);
     timer = setTimeout(() => model.send({ do: "_quietly_refresh" }), isLive ? 1000 : 10000);
