@@ -6,6 +6,7 @@ from copy import deepcopy
 import pytest
 import torch
 from lightly import loss as peer
+from lightly.loss.swav_loss import sinkhorn
 from lightly.models.modules import NNMemoryBankModule
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensorMode
 from torch.nn import functional as F
@@ -63,35 +64,40 @@ def test_swav(local_views):
     method, z = make("swav", dim=DIM, local_views=local_views), embeddings(2 + local_views)
     weight = method.centres.weight
     scores = [F.normalize(view, dim=1) @ F.normalize(weight, dim=1).T for view in z]
-    assert_same(method.loss(z, batch_for(method)), peer.SwaVLoss()(scores[:2], scores[2:]), [*z, weight])
+    assert_same(
+        method.loss(z, batch_for(method)),
+        peer.SwaVLoss(sinkhorn_epsilon=method.epsilon)(scores[:2], scores[2:]),
+        [*z, weight],
+    )
 
 
-def test_moco_with_a_queue():
-    method, reference = make("moco", dim=DIM, queue=2 * N), peer.NTXentLoss(0.2, memory_bank_size=(2 * N, DIM))
-    reference.memory_bank.bank.copy_(method.keys.rows)
+@pytest.mark.parametrize("queue", [0, 2 * N])
+def test_moco(queue):
+    "lightly's loss for one image at a time, with the batch's other keys and the queue as its memory bank."
+    method = make("moco", dim=DIM, queue=queue, temperature=0.2)
+    reference, older = peer.NTXentLoss(0.2, memory_bank_size=(N - 1 + queue, DIM)), method.keys.rows.clone()
     for _ in range(4):  # twice round the queue
-        queries, keys = embeddings(2), [key.detach() for key in embeddings(2)]
-        second = deepcopy(reference)(queries[1], keys[1])  # only the first view's keys join the queue
-        theirs = (reference(queries[0], keys[0]) + second) / 2
-        assert_same(method.loss((queries, keys), batch_for(method)), theirs, queries)
+        queries, keys, losses = embeddings(2), [F.normalize(key.detach(), dim=1) for key in embeddings(2)], []
+        for q, k in zip(queries, keys, strict=True):
+            for i in range(N):
+                reference.memory_bank.bank = torch.cat([k[:i], k[i + 1 :], older])
+                losses.append(reference(q[[i]], k[[i]]))
+        assert_same(method.loss((queries, keys), batch_for(method)), sum(losses) / len(losses), queries)
+        older = torch.cat([older, keys[0]])[N:]
 
 
-def test_moco_without_a_queue():
-    method, (q1, q2, k1, k2) = make("moco", queue=0), embeddings(4)
-    plainly = 0
-    for q, k in [(q1, k1), (q2, k2)]:
-        odds = (F.cosine_similarity(q[:, None], k[None], dim=2) / 0.2).exp()
-        plainly -= (odds.diag() / odds.sum(1)).log().mean() / 2
-    assert_same(method.loss(((q1, q2), (k1, k2)), batch_for(method)), plainly, [q1, q2])
+def test_moco_cannot_find_the_key_by_a_trace_of_its_batch():
+    "Embeddings that tell only which batch they are from do no better than a guess among that batch."
+    method = make("moco", dim=DIM, queue=4 * N, temperature=0.01)
+    for trace in torch.eye(DIM)[:3]:
+        views = [trace.expand(N, DIM)] * 2
+        assert method.loss((views, views), batch_for(method)).item() == pytest.approx(math.log(N), abs=1e-3)
 
 
-def test_moco_keys_are_of_the_other_view_and_carry_no_trace_of_their_batch():
-    method = make("moco")
-    batch, other = batch_for(method), batch_for(method)
-    other.views[1][0] = batch.views[1][0]
-    keys, other_keys = (method(each)[1][0] for each in (batch, other))
-    torch.testing.assert_close(keys[0], other_keys[0])
-    assert not torch.allclose(keys[1], other_keys[1])
+def test_moco_takes_its_keys_from_the_other_view():
+    method = make("moco", predictor=False)  # at the start, teacher and student are equal
+    queries, keys = method(batch_for(method))
+    torch.testing.assert_close(queries, keys[::-1])
 
 
 def test_nnclr():
@@ -133,16 +139,25 @@ def test_lejepa(monkeypatch):
 
 
 def test_dino():
-    method, reference = make("dino", prototypes=DIM, teacher_temperature=(0.04, 0.07)), peer.DINOLoss(DIM)
+    method = make("dino", prototypes=DIM, teacher_temperature=(0.04, 0.07), centring="mean")
+    reference = peer.DINOLoss(DIM)
     for progress, temperature in [(0, 0.04), (0.1, 0.05), (0.9, 0.07)]:  # the centre moves in between
         scores, taught = embeddings(5), [view.detach() for view in embeddings(2)]
         ours = method.loss((scores, taught), batch_for(method, progress=progress))
         assert_same(ours, reference(taught, scores, teacher_temp=temperature), scores)
 
 
+def test_dino_with_sinkhorn():
+    method = make("dino", prototypes=DIM, centring="sinkhorn", teacher_temperature=(0.04, 0.04))
+    scores, taught = embeddings(4), [view.detach().tanh() for view in embeddings(2)]
+    targets = [sinkhorn(view, epsilon=0.04) for view in taught]
+    pairs = [F.cross_entropy(scores[w] / 0.1, targets[v]) for v in range(2) for w in range(4) if w != v]
+    assert_same(method.loss((scores, taught), batch_for(method)), sum(pairs) / 6, scores)
+
+
 def test_deepclusterv2_predicts_the_clusters_of_the_epoch_before():
     task = Task(16, images=2 * N, batch_size=N, steps=1000)
-    method = make("deepclusterv2", task, dim=DIM, prototypes=3, clusterings=2)
+    method = make("deepclusterv2", task, dim=DIM, prototypes=3, clusterings=2, temperature=0.1)
     remembered = torch.zeros(2 * N, DIM)
     for step in range(4):
         batch, z = batch_for(method, step=step), embeddings(3)

@@ -4,18 +4,27 @@ import pytest
 import torch
 
 import sslnb
-from sslnb.methods.names import METHODS
+from sslnb.methods.names import METHODS, find_method
 
 pytestmark = pytest.mark.slow
 
+# Every method with its defaults, and the paths that those do not take in so short a run.
+CASES = {name: (name, {}) for name in METHODS} | {
+    "dino-centre": ("dino", {"centring": "mean"}),
+    "deepclusterv2-epochs": ("deepclusterv2", {"cluster_every": 3}),
+}
 
-def settings_for(method, shapes):
+
+def settings_for(case, shapes):
     "Five steps over two epochs, with a batch that three ranks cannot share evenly."
+    method, args = CASES[case]
+    is_transformer = find_method(method).default_trunk("quick", 16)
     return {
         "data": str(shapes),
         "method": method,
         "preset": "quick",
-        "trunk_args": {"widths": [8, 16], "strides": [2, 2]},
+        "method_args": args,
+        "trunk_args": {"embed_dim": 24, "depth": 1} if is_transformer else {"widths": [8, 16], "strides": [2, 2]},
         "image_size": 16,
         "batch_size": 20,
         "steps": 5,
@@ -31,7 +40,7 @@ def settings_for(method, shapes):
 @pytest.fixture(scope="module")
 def runs(shapes, tmp_path_factory):
     "Each method's runs on 1, 2 and 3 ranks: whole, and stopped after two steps and resumed. One launch does them all."
-    root, every = tmp_path_factory.mktemp("ranks"), {method: settings_for(method, shapes) for method in METHODS}
+    root, every = tmp_path_factory.mktemp("ranks"), {method: settings_for(method, shapes) for method in CASES}
 
     class FirstGradient(sslnb.Callback):
         def on_gradients(self, trainer):
@@ -59,7 +68,7 @@ def runs(shapes, tmp_path_factory):
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", CASES)
 def test_ranks_give_the_same_gradient_and_losses(runs, method, ranks):
     one, many = runs(method, 1), runs(method, ranks)
     assert many.environment["ranks"] == ranks
@@ -69,10 +78,12 @@ def test_ranks_give_the_same_gradient_and_losses(runs, method, ranks):
     assert [row["loss"] for row in many.metrics] == pytest.approx([row["loss"] for row in one.metrics], abs=1e-3)
     for name in ("eval_loss", "effective_rank", "knn_top1"):
         assert many.metrics[-1][name] == pytest.approx(one.metrics[-1][name], rel=1e-3)
+    # Teachers, centres and queues too.
+    torch.testing.assert_close(many.checkpoint()["model"], one.checkpoint()["model"], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", CASES)
 def test_resumed_equals_uninterrupted_bit_for_bit(runs, method, ranks):
     whole, resumed = runs(method, ranks), runs(method, ranks, "-resumed")
     torch.testing.assert_close(resumed.checkpoint()["model"], whole.checkpoint()["model"], rtol=0, atol=0)

@@ -35,12 +35,13 @@ class Barlow(UnlikeViews):
     redundancy: NonNegativeFloat = 0.005
     scale: PositiveFloat = 0.024
     hidden: PositiveInt = 2048
+    hidden_layers: PositiveInt = 2
     dim: PositiveInt = 2048
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
         if task.preset == "quick":
-            return {"hidden": 512, "dim": 512, "redundancy": 0.02}
+            return {"hidden": 512, "hidden_layers": 1, "dim": 128, "redundancy": 0.03}
         if task.preset == "imagenet":
             return {"hidden": 8192, "dim": 8192}
         return {"scale": 0.1} if task.preset == "cifar10" else {}
@@ -52,7 +53,7 @@ class Barlow(UnlikeViews):
         return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-4}
 
     def build(self) -> None:
-        self.head = mlp(self.trunk.dim, self.hidden, self.hidden, self.dim)
+        self.head = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim)
 
     def loss(self, outputs: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         return self.scale * barlow_loss(batch.gather(outputs[0]), batch.gather(outputs[1]), self.redundancy)

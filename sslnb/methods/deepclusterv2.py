@@ -50,10 +50,10 @@ class DeepClusterV2(LocalViews):
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
         step_size = task.batch_size * task.accumulate
-        every = max(1, min(task.images // step_size, task.steps // 100))
-        args = {"cluster_every": every, "prototypes": max(8, min(3000, every * step_size // 16))}
+        every = max(1, min(task.images // step_size, task.steps // (400 if task.preset == "quick" else 100)))
+        args = {"cluster_every": every, "prototypes": max(8, min(3000, task.images // 16, every * step_size // 4))}
         if task.preset == "quick":
-            return args | {"hidden": 512}
+            return args | {"hidden": 512, "dim": 64, "temperature": 0.2}
         return args | ({} if task.is_small else {"jitter": (0.8, 0.8, 0.8, 0.2)})
 
     @staticmethod

@@ -6,7 +6,7 @@
 __all__ = ['Head', 'DINO']
 
 # %% ../../nbs/lib/methods/dino.ipynb #4416cb4f
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from ..data.batch import Batch
 from ..distributed.batchnorm import batch_norms
 from .base import Share, Task
-from .swav import prototype_use, swapped_loss
+from .swav import prototype_use, sinkhorn, swapped_loss
 from .teacher import Taught
 from .views import LocalViews, UnlikeViews
 from ..models.heads import Prototypes, mlp
@@ -40,8 +40,10 @@ class DINO(Taught, LocalViews, UnlikeViews):
     prototypes: PositiveInt = 65_536
     temperature: PositiveFloat = 0.1
     teacher_temperature: tuple[PositiveFloat, PositiveFloat] = (0.04, 0.04)  # at the start, and from 30% of the run
+    centring: Literal["mean", "sinkhorn"] = "sinkhorn"
     centre_momentum: Share = 0.9
     hidden: PositiveInt = 2048
+    hidden_layers: PositiveInt = 2
     dim: PositiveInt = 256
     freeze_prototypes: Share = 0.01  # the part of the run for which they stay still
 
@@ -49,10 +51,13 @@ class DINO(Taught, LocalViews, UnlikeViews):
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        if task.preset == "quick":
-            return {"prototypes": max(8, min(1024, task.images // 10)), "hidden": 512, "dim": 128}
         if task.preset == "imagenet":
-            return {"teacher_temperature": (0.04, 0.07)}
+            return {"centring": "mean", "teacher_temperature": (0.04, 0.07)}
+        if task.preset == "cifar10":
+            return {"centring": "mean", "prototypes": 4096}
+        if task.preset == "quick":
+            head = {"hidden": 512, "hidden_layers": 1, "dim": 64, "prototypes": max(8, min(512, task.images // 10))}
+            return head | {"teacher_temperature": (0.025, 0.025)}
         return {"prototypes": max(8, min(65_536, task.images // 10))}
 
     @staticmethod
@@ -62,7 +67,7 @@ class DINO(Taught, LocalViews, UnlikeViews):
         return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-6}
 
     def build(self) -> None:
-        project = mlp(self.trunk.dim, self.hidden, self.hidden, self.dim, norm=bool(batch_norms(self.trunk)))
+        project = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim, norm=bool(batch_norms(self.trunk)))
         self.head = Head(project, Prototypes(self.dim, self.prototypes))
         self.register_buffer("centre", torch.zeros(self.prototypes))
         self.make_teacher()
@@ -74,7 +79,11 @@ class DINO(Taught, LocalViews, UnlikeViews):
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         scores, taught = outputs[0], torch.stack(outputs[1])
         first, last = self.teacher_temperature
-        targets = ((taught - self.centre) / (first + (last - first) * min(1, batch.progress / 0.3))).softmax(2)
+        temperature = first + (last - first) * min(1, batch.progress / 0.3)
+        if self.centring == "mean":
+            targets = ((taught - self.centre) / temperature).softmax(2)
+        else:
+            targets = torch.stack([sinkhorn(batch.gather(view), temperature)[batch.rows] for view in taught])
         self.log(prototype_use=prototype_use(batch.gather(targets[0].argmax(1)), self.prototypes))
         if self.training:
             self.centre.lerp_(batch.gather(taught.mean(0)).mean(0), 1 - self.centre_momentum)

@@ -32,12 +32,13 @@ class LeJEPA(LocalViews, UnlikeViews):
     regularise: Share = 0.05
     slices: PositiveInt = 1024
     hidden: PositiveInt = 2048
+    hidden_layers: PositiveInt = 2
     dim: PositiveInt = 128
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
         if task.preset == "quick":
-            return {"hidden": 512, "dim": 64, "slices": 128, "regularise": 0.02, "local_views": 0}
+            return {"hidden": 512, "hidden_layers": 1, "dim": 32, "slices": 128, "regularise": 0.04}
         return {"slices": 256} if task.is_small else {"min_crop": 0.3, "local_scale": (0.05, 0.3)}
 
     @staticmethod
@@ -45,7 +46,7 @@ class LeJEPA(LocalViews, UnlikeViews):
         return {"optimizer": "adamw"}
 
     def build(self) -> None:
-        self.head = mlp(self.trunk.dim, self.hidden, self.hidden, self.dim)
+        self.head = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim, last_norm=True)
 
     def directions(self, batch: Batch) -> Tensor:
         "Unit columns, the same on every rank."

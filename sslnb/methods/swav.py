@@ -54,7 +54,7 @@ class SwAV(LocalViews):
     def sized_args(task: Task) -> dict[str, Any]:
         args = {"prototypes": max(8, min(3000, task.images // 40, task.batch_size))}
         if task.preset == "quick":
-            return args | {"hidden": 512}
+            return args | {"hidden": 512, "dim": 64, "epsilon": 0.03}
         return args | ({} if task.is_small else {"jitter": (0.8, 0.8, 0.8, 0.2)})
 
     @staticmethod
@@ -64,7 +64,7 @@ class SwAV(LocalViews):
         return {"optimizer": "lars", "base_lr": 0.6, "weight_decay": 1e-6}
 
     def build(self) -> None:
-        self.head = mlp(self.trunk.dim, self.hidden, self.dim)
+        self.head = mlp(self.trunk.dim, self.hidden, self.dim, last_norm=True)
         self.centres = Prototypes(self.dim, self.prototypes)
 
     def loss(self, outputs: Sequence[Tensor], batch: Batch) -> Tensor:

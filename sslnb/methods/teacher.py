@@ -9,7 +9,7 @@ __all__ = ['Taught']
 import math
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -26,15 +26,8 @@ class Taught(Method):
     def sized_args(task: Task) -> dict[str, Any]:
         return {"momentum": round(min(0.996, max(0.5, 1 - 40 / task.steps)), 4)}
 
-    def make_teacher(self, batch_statistics: bool = True) -> None:
+    def make_teacher(self) -> None:
         self.teacher = deepcopy(nn.Sequential(self.trunk, self.head)).requires_grad_(False)
-        self.batch_statistics = batch_statistics
-        self.train(self.training)
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        self.teacher.train(mode and self.batch_statistics)
-        return self
 
     @torch.no_grad()
     def teach(self, views: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -42,11 +35,7 @@ class Taught(Method):
         trunk, head = self.teacher
         return head(self.encode(views, trunk)).split(len(views[0]))
 
-    def _followed(self, network: nn.Module) -> list[Tensor]:
-        statistics = () if self.batch_statistics else network.buffers()
-        return [*network.parameters(), *(buffer for buffer in statistics if buffer.is_floating_point())]
-
     @torch.no_grad()
     def after_step(self, progress: float) -> None:
         share = (1 - self.momentum) * (1 + math.cos(math.pi * progress)) / 2
-        torch._foreach_lerp_(self._followed(self.teacher), self._followed(nn.Sequential(self.trunk, self.head)), share)
+        torch._foreach_lerp_([*self.teacher.parameters()], [*self.trunk.parameters(), *self.head.parameters()], share)

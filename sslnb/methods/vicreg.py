@@ -31,12 +31,13 @@ class VICReg(UnlikeViews):
     variance: NonNegativeFloat = 25.0
     covariance: NonNegativeFloat = 1.0
     hidden: PositiveInt = 2048
+    hidden_layers: PositiveInt = 2
     dim: PositiveInt = 2048
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
         if task.preset == "quick":
-            return {"hidden": 512, "dim": 512, "covariance": 2.0}
+            return {"hidden": 512, "hidden_layers": 1, "dim": 128, "invariance": 8.0}
         return {"hidden": 8192, "dim": 8192} if task.preset == "imagenet" else {}
 
     @staticmethod
@@ -46,7 +47,7 @@ class VICReg(UnlikeViews):
         return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-4}
 
     def build(self) -> None:
-        self.head = mlp(self.trunk.dim, self.hidden, self.hidden, self.dim)
+        self.head = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim)
 
     def loss(self, outputs: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         (v1, c1), (v2, c2) = (spread_terms(batch.gather(view)) for view in outputs)

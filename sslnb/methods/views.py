@@ -40,7 +40,7 @@ class LocalViews(Method):
         if not task.is_small:
             return {"min_crop": 0.14, "local_size": 16 * round(task.image_size * 3 / 7 / 16)}
         args = {"min_crop": 0.3, "local_size": 4 * (task.image_size // 7), "local_scale": (0.1, 0.4)}
-        return args | {"local_views": 2 if task.preset == "quick" else 4}
+        return args | ({"local_views": 0, "min_crop": 0.25} if task.preset == "quick" else {"local_views": 4})
 
     def views(self) -> list[View]:
         return super().views() + [self.view(size=self.local_size, scale=self.local_scale)] * self.local_views
