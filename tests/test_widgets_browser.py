@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -153,7 +154,31 @@ def test_lasso_hover_zoom_and_neighbours(lab):
     assert lab.value("[e.clusters.k, e.error]") == [6, None]
 
 
-def test_search_by_an_uploaded_image(lab):
+def test_a_point_is_where_panning_and_the_wheel_have_moved_it(lab):
+    page = lab.page
+    show(lab, "e = sslnb.explore('clusters', edits='moves')")
+    expect(page.locator(".map")).to_have_attribute("data-points", "240")
+    click(lab, "Images")
+    click(lab, "Pan")
+    box = page.locator(".overlay").bounding_box()
+    corner, size = np.array([box["x"], box["y"]]), np.array([box["width"], box["height"]])
+    pixels, middle = corner + 20 + np.array(lab.value("e.places.tolist()")) / 65535 * (size - 40), corner + size / 2
+    row = int(np.sort(np.linalg.norm(pixels[:, None] - pixels, axis=2))[:, 1].argmax())
+
+    page.mouse.move(*pixels[row])
+    page.mouse.down()
+    page.mouse.move(*middle, steps=4)
+    page.mouse.up()
+    page.wait_for_function("document.querySelector('.map').dataset.points < 240")
+    panned = page.locator(".map").get_attribute("data-points")
+    page.mouse.wheel(0, -500)  # about the pointer, which is on that point
+    page.wait_for_function("n => document.querySelector('.map').dataset.points < n", arg=int(panned))
+    page.mouse.click(*middle)
+    expect(page.locator(".path")).to_have_text(str(lab.folder / f"images/{row}.png"))
+    assert lab.value("int(e.look.row)") == row
+
+
+def test_search_by_an_uploaded_or_dropped_image(lab):
     show(
         lab,
         "trunk = sslnb.load_trunk('convnet', weights=None)\n"
@@ -164,6 +189,17 @@ def test_search_by_an_uploaded_image(lab):
     lab.page.locator("[type=file]").last.set_input_files(copy)
     expect(lab.page.locator(".what")).to_have_text("most like outside.png")
     assert lab.value("int(e.selection.rows[0])") == 11
+    dropped = lab.page.evaluate_handle(
+        """bytes => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], "dropped.png", { type: "image/png" }));
+            return transfer;
+        }""",
+        list(Path(lab.value("features.paths[5]")).read_bytes()),
+    )
+    lab.page.locator(".sslnb").dispatch_event("drop", {"dataTransfer": dropped})
+    expect(lab.page.locator(".what")).to_have_text("most like dropped.png")
+    assert lab.value("int(e.selection.rows[0])") == 5
 
 
 def test_a_cell_of_the_confusion_matrix_opens_its_images_after_they_moved(lab):
