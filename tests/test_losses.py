@@ -1,7 +1,8 @@
-"""Each method's loss, as the trainer calls it, against lightly's or the formula written out: in value and in gradient."""
+"""Each method's loss against lightly's, or the formula written out, in value and in gradient."""
 
 import math
 from copy import deepcopy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -246,6 +247,15 @@ def test_a_step_reads_nothing_back_from_the_device(name):
 def test_only_dino_keeps_its_teacher(name):
     method = make(name)
     assert method.trained_trunk is (method.teacher[0] if name == "dino" else method.trunk)
+
+
+@pytest.mark.parametrize("pretrained", [False, True])
+def test_a_pretrained_trunk_keeps_its_statistics_and_so_does_its_teacher(pretrained):
+    method = make("dino", replace(TASK, pretrained=pretrained))
+    method(batch_for(method))
+    for trunk in (method.trunk, method.trained_trunk):
+        assert trunk.net.block1[1].running_mean.any() != pretrained
+    assert method.head.project[1].running_mean.any()
 
 
 def test_mae_chooses_a_transformer_and_refuses_a_resnet(shapes):

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Annotated, Any, ClassVar, get_origin
+from typing import Annotated, Any, ClassVar, Self, get_origin
 
 import torch
 from pydantic import Field, create_model
@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ..data.batch import Batch
 from ..data.views import View
+from ..distributed.batchnorm import batch_norms
 from ..models.trunk import Trunk
 from ..settings import Group, validate
 
@@ -52,6 +53,7 @@ class Method(nn.Module):
     jitter: tuple[Share, Share, Share, Annotated[float, Field(ge=0, le=0.5)]] = (0.4, 0.4, 0.4, 0.1)
     grey: Share = 0.2
     blur: Share = 0.5
+    keep_statistics: bool = False  # leave the trunk's batch-norm statistics as they are
 
     needs_labels: ClassVar[bool] = False
     head: nn.Module
@@ -68,7 +70,8 @@ class Method(nn.Module):
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
         "Defaults that depend on the task. Those of the base classes apply too, without `super`."
-        return ({"blur": 0.0} if task.is_small else {}) | ({"min_crop": 0.25} if task.preset == "quick" else {})
+        args = ({"blur": 0.0} if task.is_small else {}) | ({"min_crop": 0.25} if task.preset == "quick" else {})
+        return args | {"keep_statistics": task.pretrained}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
@@ -82,6 +85,14 @@ class Method(nn.Module):
 
     def build(self) -> None:
         "Make the heads, from `self.trunk.dim`."
+
+    def train(self, mode: bool = True) -> Self:
+        "As for any module. The statistics of distorted views would spoil a pretrained trunk, at any learning rate."
+        super().train(mode)
+        for trunk in self.modules() if self.keep_statistics else ():
+            for norm in batch_norms(trunk) if isinstance(trunk, Trunk) else ():
+                norm.eval()
+        return self
 
     def view(self, **changes: Any) -> View:
         "A view as the method's settings describe it, with `changes`."

@@ -21,6 +21,7 @@ class Supervised(Method):
     jitter = (0.0, 0.0, 0.0, 0.0)
     grey = 0.0
     blur = 0.0
+    keep_statistics = False
 
     needs_labels: ClassVar[bool] = True
 
