@@ -26,9 +26,10 @@ class BYOL(Taught, UnlikeViews):
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        if task.preset == "quick":
-            return {"hidden": 1024, "dim": 128, "predictor_rate": 10.0}
-        return {"momentum": 0.99} if task.preset in ("cifar10", "imagenet") else {}
+        if task.preset in ("cifar10", "imagenet"):
+            return {"momentum": 0.99}
+        args = {"momentum": max(0.9, Taught.sized_args(task)["momentum"])}  # with a faster teacher it loses rank
+        return args | ({"hidden": 1024, "dim": 128, "predictor_rate": 10.0} if task.preset == "quick" else {})
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
