@@ -15,7 +15,7 @@ import yaml
 from processes import ROOT, assert_same_run, script, started, step_of, wait_for
 
 import sslnb
-from sslnb.distributed.batchnorm import _Synchronised, synchronise_batch_norm
+from sslnb.distributed.batchnorm import share_statistics, synchronise_batch_norm
 from sslnb.distributed.job import RankError
 from sslnb.distributed.meeting import Place
 from sslnb.distributed.world import current_world, enter_world
@@ -162,7 +162,7 @@ def test_our_batch_norm_in_a_group_of_one_is_torchs(device, dtype):
     def outcome(shared):
         norm = torch.nn.BatchNorm2d(3).to(device)
         if shared:
-            _Synchronised(None).attach(norm)
+            share_statistics(norm, None)
         y = norm(x)
         return y, *torch.autograd.grad(y, [x, *norm.parameters()], upstream), norm.running_var
 

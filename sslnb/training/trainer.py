@@ -27,6 +27,7 @@ from ..distributed.batchnorm import synchronise_batch_norm
 from ..distributed.hardware import autocast, compute_dtype
 from ..distributed.world import World
 from ..methods.base import Method
+from ..models.taps import trim_convolutions
 from ..references import unknown
 from ..results.run import Run
 from .callback import Callback
@@ -73,6 +74,8 @@ class Trainer:
         self.method = plan.method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         synchronise_batch_norm(self.method, world, self.settings.sync_bn)
         self.method.train()  # frozen parts of a trunk put their new norms back in eval mode
+        if device.type == "cpu":
+            trim_convolutions(self.method)
         self.optimiser = make_optimiser(self.method, self.settings)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.objective = Objective(self.method, device, self.dtype)
