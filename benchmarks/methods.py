@@ -69,7 +69,7 @@ def main():
         lines.append(row)
         missed += [] if is_met else [method]
     lines.append(
-        f"\n{args.minutes:g} minutes each, and {FEW_SHARE * args.minutes:g} on {FEW:,} images. The target is {GAIN} "
+        f"\n{args.minutes:g} min each, and {FEW_SHARE * args.minutes:g} on {FEW:,} images. The target is {GAIN} "
         f"points of kNN and any gain on the small set; for a method with a task of its own, at most {ERROR_SHARE:.0%} "
         f"of the trivial answer's error. Missed by: {', '.join(missed) or 'none'}."
     )

@@ -18,8 +18,9 @@ from ..training.plan import stored_args
 
 # %% ../../nbs/lib/api/model.ipynb #79f273a2
 def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", trunk: Any = None) -> Method:
-    """The run's method on the CPU in eval mode, at `last`, `best` or a step. It has `.trunk` and `.project(features)`.
+    """The run's method on the CPU in eval mode, at `last`, `best` or a step.
 
+    `.trained_trunk(x)` gives the features that extraction would, and `.project(features)` the head's output.
     `trunk` is only for a run whose trunk was an object made in another kernel: pass one like it."""
     run = Run(run)
     record, state = run.read("run"), run.checkpoint(checkpoint)
