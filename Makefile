@@ -21,7 +21,7 @@ lab: $(INSTALLED)
 # Two processes of one thread each get through the tests faster than one of two threads.
 test: $(INSTALLED)  ## Every test, then every source notebook and tutorial
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
-	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n_workers 2
+	OMP_NUM_THREADS=1 $(BIN)/nbdev-test --n-workers 2
 
 quick: $(INSTALLED)  ## The tests that start no other process
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not slow'

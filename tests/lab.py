@@ -14,7 +14,7 @@ import nbformat
 from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-PATIENCE_S = 120
+PATIENCE_S = 60
 OFFLINE_BROWSER = [
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"),
     *("--disable-component-update", "--disable-sync", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"),
@@ -62,7 +62,7 @@ class Lab:
         self.page, self.folder, self.complaints = page, folder, []
         page.set_default_timeout(1000 * PATIENCE_S)
         page.on("console", lambda message: message.type == "error" and self.complaints.append(message.text))
-        page.on("pageerror", lambda error: self.complaints.append(str(error)))
+        page.on("pageerror", lambda error: self.complaints.append(f"{error}\n{error.stack}"))
         own = (url, f"blob:{url}", "data:")
         page.on("request", lambda request: request.url.startswith(own) or self.complaints.append(request.url))
 

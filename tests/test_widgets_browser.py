@@ -51,8 +51,9 @@ def server(tmp_path_factory):
 def lab(server):
     yield server
     complaints, server.complaints[:] = list(server.complaints), []
-    # After a restart, ipywidgets itself reports that the old kernel's widget is gone.
-    assert [text for text in complaints if "widget model not found" not in text] == []
+    # After a restart, JupyterLab's own code complains of the old kernel. Ours shows in a stack as a blob.
+    gone = ("widget model not found", "Cannot send")
+    assert [text for text in complaints if "blob:" in text or not any(part in text for part in gone)] == []
 
 
 def show(lab, code):

@@ -50,7 +50,9 @@ function connect(model, el, root, draw, onscene = () => {}) {
   };
   // Leaving a text box saves it. Redrawing then, between press and release, would take the click away from its button.
   let held = null;
+  let limit;
   const release = () => {
+    clearTimeout(limit); // or it would cut the next press short
     const waiting = held ?? [];
     held = null;
     for (const each of waiting) receive(...each);
@@ -58,7 +60,8 @@ function connect(model, el, root, draw, onscene = () => {}) {
   root.addEventListener("pointerdown", (event) => {
     if (event.button !== 0 || !event.target.closest("button, [type=checkbox]")) return;
     held ??= [];
-    setTimeout(release, 600);
+    clearTimeout(limit);
+    limit = setTimeout(release, 3000);
     window.addEventListener("pointerup", () => setTimeout(release), { once: true });
   });
   const receive = (message, buffers) => {
@@ -77,6 +80,15 @@ function connect(model, el, root, draw, onscene = () => {}) {
   root.dataset.lmSuppressShortcuts = "true";
   el.append(hider, h("div.sslnb-frame", null, root));
   model.on("msg:custom", receive);
-  model.send({ do: "_quietly_connect" });
+  send(model, { do: "_quietly_connect" });
   return () => model.off("msg:custom", receive);
+}
+
+/** A view outlasts its kernel. After a restart there is nobody to tell, and the channel throws. */
+function send(model, message, buffers) {
+  try {
+    model.send(message, undefined, buffers);
+  } catch (error) {
+    if (error.message !== "Cannot send") throw error;
+  }
 }

@@ -3,7 +3,7 @@
 const MOST_UPLOAD_BYTES = 9e6; // Jupyter's server drops the connection at 10 MB
 
 function render({ model, el }) {
-  const act = (name, ...args) => model.send({ do: name, args });
+  const act = (name, ...args) => send(model, { do: name, args });
   const map = new FeatureMap(act);
   const [header, exporter, problem, status] = ["bar.header", "bar.exporter", "bar.problem", "status"].map((name) =>
     h(`div.${name}`),
@@ -19,7 +19,7 @@ function render({ model, el }) {
     if (!file) return;
     if (file.size > MOST_UPLOAD_BYTES)
       return fill(status, h("span.error", null, "That file is over 9 MB. Search from a cell: explorer.search(path)"));
-    model.send({ do: "_search", args: [file.name] }, undefined, [await file.arrayBuffer()]);
+    send(model, { do: "_search", args: [file.name] }, [await file.arrayBuffer()]);
   }
   root.ondragover = (event) => event.preventDefault();
   root.ondrop = (event) => (event.preventDefault(), event.stopPropagation(), search(event.dataTransfer.files[0]));

@@ -13,7 +13,7 @@ function render({ model, el }) {
     const stop = button(
       "Stop",
       () => {
-        if (stop.textContent !== "Stop") model.send({ do: "stop", args: [number] });
+        if (stop.textContent !== "Stop") send(model, { do: "stop", args: [number] });
         stop.textContent = stop.textContent === "Stop" ? "Save and stop?" : "Stop";
       },
       { onblur: () => (stop.textContent = "Stop") },
@@ -57,9 +57,9 @@ function render({ model, el }) {
       Object.assign(stop, { disabled: isStalled, title: isStalled ? "The kernel is busy with a cell" : "" });
     if (isStalled) return; // the last question has yet to be answered
     clearTimeout(timer);
-    timer = setTimeout(() => model.send({ do: "_quietly_refresh" }), isLive ? 1000 : 10000);
+    timer = setTimeout(() => send(model, { do: "_quietly_refresh" }), isLive ? 1000 : 10000);
   });
-  return () => (disconnect(), clearTimeout(timer), model.send({ do: "_quietly_leave" }));
+  return () => (disconnect(), clearTimeout(timer), send(model, { do: "_quietly_leave" }));
 }
 
 export default { render };
