@@ -24,6 +24,7 @@ from .notation import absolute, catalog_entry, matching, missing, parse_catalog,
 from .rows import Texts, files_at
 from .shards import shard_images
 from ..references import unknown, without_credentials
+from ..results.result import Result
 
 # %% ../../nbs/lib/data/kinds.ipynb #96dcb998
 Found = tuple[Images, np.ndarray]
@@ -170,6 +171,11 @@ def find_images(source: Any, relocate: Relocate = None) -> Found:
     if isinstance(source, Images):
         source.refresh()
         return _unsplit(source)
+    if isinstance(source, Result):
+        remedy = (
+            "their .paths" if source.kind == "features" else "the folder that their .save_as_dataset(folder) writes"
+        )
+        raise TypeError(f"These are {source.kind}, not images. Give the images, or {remedy}.")
     if _is_text(source):
         return _open_text(os.fspath(source), relocate)
     if isinstance(source, Mapping) and source:

@@ -13,11 +13,10 @@ from contextlib import ExitStack, closing
 from typing import Any
 
 import numpy as np
-import torch
 
 from ..data.plain import plain_batches
 from ..data.transforms import generators_kept
-from ..distributed.hardware import compute_dtype, tuned
+from ..distributed.hardware import batch_fits, compute_dtype, tuned
 from ..distributed.lifetime import stop_requested
 from ..distributed.world import World, current_world
 from .inference import Inference
@@ -130,14 +129,10 @@ def extract_rank(targets: Sequence[Target], settings: Reading) -> bool:
             new = left * done // mine
             status.update(step=total - left + new, latest={"images_per_s": new / (time.monotonic() - began)})
 
-        try:
+        with batch_fits(batch_size * world.size, "Lower it."):
             for target, share in zip(targets, shares, strict=True):
                 if share and not stop_requested():
                     _store(_pieces(model, target, share, settings, world), target.parts, on_rows)
-        except torch.OutOfMemoryError as error:
-            raise MemoryError(
-                f"batch_size={batch_size * world.size} does not fit in the memory of {world.size} GPU(s). Lower it."
-            ) from error
         if world.any([done < mine])[0]:
             status.update(now=True, status="stopped", seconds_left=None)
             return False

@@ -73,11 +73,18 @@ def small_patch_args(name: str, options: Collection[str], size: int) -> dict[str
 def timm_net(name: str, args: Mapping[str, Any], pretrained: bool = False) -> nn.Module:
     "timm's network `name`, without its classifier."
     import timm
+    from huggingface_hub.errors import LocalEntryNotFoundError
 
     try:
         return timm.create_model(name, pretrained=pretrained, **{"num_classes": 0, **args})
     except TypeError as error:
         raise ValueError(f"timm cannot build {name} with {dict(args)}: {error}. Check trunk_args.") from error
+    except LocalEntryNotFoundError:
+        raise ConnectionError(
+            f"The pretrained weights of {name} are not cached, and the Hugging Face Hub cannot be reached. Check the "
+            f"network, HF_HUB_OFFLINE and HF_ENDPOINT, or run sslnb.export_trunk({name!r}, 'trunk.safetensors') on a "
+            "machine that is online and give that file as the model, or as weights."
+        ) from None
 
 # %% ../../nbs/lib/models/architectures.ipynb #068a1167
 class FunctionBlock(nn.Module):

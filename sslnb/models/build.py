@@ -137,7 +137,7 @@ def _pretrained_net(name: str, args: dict[str, Any], is_altered: bool) -> nn.Mod
     if is_altered:
         # Without the classifier timm loads leniently, and would leave added layers random.
         try:
-            timm.create_model(name, pretrained=True, **args)
+            timm_net(name, {"num_classes": None, **args}, pretrained=True)
         except RuntimeError as error:
             raise ValueError(f"{name}'s pretrained weights do not fit these trunk_args: {error}") from error
     return timm_net(name, args, pretrained=True)

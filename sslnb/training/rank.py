@@ -19,7 +19,7 @@ import torch
 
 from ..data.loader import TrainLoader
 from ..data.transforms import generators_kept
-from ..distributed.hardware import compute_dtype, tuned
+from ..distributed.hardware import batch_fits, compute_dtype, tuned
 from ..distributed.world import World, current_world
 from ..references import without_credentials
 from ..results.claims import claim
@@ -95,13 +95,8 @@ def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
         return False
     trainer = Trainer(plan, run, world, loader, _callbacks(plan, world, status))
     resume(trainer)
-    try:
+    with batch_fits(settings.batch_size, "Lower it, or use more gpus, accumulate=2 or checkpoint_segments=4."):
         trainer.fit()
-    except torch.OutOfMemoryError as error:
-        raise MemoryError(
-            f"batch_size={settings.batch_size} does not fit in the memory of {world.size} GPU(s). Lower it, or use "
-            "more gpus, accumulate=2 or checkpoint_segments=4."
-        ) from error
     return trainer.finished
 
 
