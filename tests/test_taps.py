@@ -10,19 +10,20 @@ import sslnb
 from sslnb.models.taps import trimmed_conv2d
 
 
-def test_trimming_changes_neither_outputs_nor_gradients():
+@pytest.mark.parametrize(("groups", "wider"), [(2, 1), (1, 1), (1, 0)])
+def test_trimming_changes_neither_outputs_nor_gradients(groups, wider):
     generator = torch.Generator().manual_seed(0)
     for size, kernel, stride, padding in itertools.product(range(1, 6), range(1, 8), (1, 2, 3), range(4)):
         if padding < kernel <= size + 2 * padding:
-            x, weight = (
+            inputs = [
                 torch.randn(shape, generator=generator).requires_grad_()
-                for shape in [(2, 2, size, size + 1), (4, 1, kernel, kernel)]
-            )
+                for shape in [(2, 2, size, size + wider), (4, 2 // groups, kernel, kernel), (4,)]
+            ]
             outputs = [
-                conv(x, weight, None, (stride,) * 2, (padding,) * 2, (1, 1), 2) for conv in (trimmed_conv2d, F.conv2d)
+                conv(*inputs, (stride,) * 2, (padding,) * 2, (1, 1), groups) for conv in (trimmed_conv2d, F.conv2d)
             ]
             torch.testing.assert_close(
-                *((y, *torch.autograd.grad(y.square().sum(), [x, weight])) for y in outputs), atol=1e-4, rtol=1e-4
+                *((y, *torch.autograd.grad(y.square().sum(), inputs)) for y in outputs), atol=1e-4, rtol=1e-4
             )
 
 

@@ -27,6 +27,7 @@ from ..distributed.batchnorm import synchronise_batch_norm
 from ..distributed.hardware import autocast, compute_dtype
 from ..distributed.world import World
 from ..methods.base import Method
+from ..models.attention import write_out_attention
 from ..models.taps import trim_convolutions
 from ..references import unknown
 from ..results.run import Run
@@ -76,6 +77,7 @@ class Trainer:
         self.method.train()  # frozen parts of a trunk put their new norms back in eval mode
         if device.type == "cpu":
             trim_convolutions(self.method)
+            write_out_attention(self.method)
         self.optimiser = make_optimiser(self.method, self.settings)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.objective = Objective(self.method, device, self.dtype)
