@@ -45,14 +45,15 @@ def test_writing_holds_one_block_at_a_time(tmp_path):
     assert peak < stored.array.nbytes / 20
 
 
-def test_a_new_result_replaces_only_the_old_one(tmp_path):
+def test_a_new_result_moves_only_the_old_one(tmp_path):
     (tmp_path / ".parts").mkdir()
     old = Features.from_arrays({"a": np.eye(3), "b": np.eye(3)}, [0, 1, 2], list("xyz")).save(tmp_path)
     (tmp_path / "notes.txt").write_text("mine")
     assert old.save(tmp_path).paths == list("xyz")
     new = Features.from_arrays({"c": np.ones((2, 2))}).save(tmp_path)
     assert (new.layers, new.labels, new.paths) == (["c"], None, None) and np.array_equal(old.array, np.eye(3))
-    assert {entry.name for entry in tmp_path.iterdir()} == {".parts", "notes.txt", "0_c.npy", "result.json"}
+    names = {entry.name for entry in tmp_path.iterdir()}
+    assert names == {".parts", "notes.txt", "0_c.npy", "result.json", "replaced-1"}
 
 
 def test_other_things_are_never_overwritten(tmp_path):
@@ -69,8 +70,8 @@ def test_other_things_are_never_overwritten(tmp_path):
         assert contents(tmp_path / name) == before
 
 
-@pytest.mark.parametrize("renames", range(8))
-def test_an_interrupted_write_is_the_old_result_or_none(tmp_path, monkeypatch, renames):
+@pytest.mark.parametrize("renames", range(11))
+def test_an_interrupted_write_is_the_old_result_or_none_and_loses_nothing(tmp_path, monkeypatch, renames):
     Features.from_arrays({"a": np.zeros((2, 2))}, [0, 0]).save(tmp_path)
     new, replace, left = Features.from_arrays({"a": np.ones((2, 2)), "b": np.eye(2)}, [1, 1]), Path.replace, [renames]
 
@@ -83,13 +84,48 @@ def test_an_interrupted_write_is_the_old_result_or_none(tmp_path, monkeypatch, r
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Path, "replace", interrupted)
         new.save(tmp_path)
-    if renames < 4:
+    if renames < 5:
         assert not Features(tmp_path).array.any() and not Features(tmp_path).labels.any()
     else:
         with pytest.raises(ValueError, match="no finished sslnb features"):
             Features(tmp_path)
     Features.from_arrays({"c": np.eye(2)}).save(tmp_path)
-    assert {entry.name for entry in tmp_path.iterdir()} == {"0_c.npy", "result.json"}
+    assert {entry.name for entry in tmp_path.iterdir()} == {"0_c.npy", "result.json", "replaced-1"}
+    old = Features(tmp_path / "replaced-1")
+    assert old.layers == ["a"] and not old.array.any() and not old.labels.any()
+
+
+def test_named_clusters_outlive_whatever_is_saved_over_them(tmp_path, caplog):
+    points = np.random.default_rng(0).normal(size=(30, 4))
+    features = Features.from_arrays(points, paths=[f"{row}.jpg" for row in range(30)])
+    first = sslnb.kmeans(features, 3, out=tmp_path / "out")
+    explorer = sslnb.explore(tmp_path / "out")
+    explorer.rename(1, "cats")
+    explorer.merge(2, into=1)
+    explorer.exclude([7])
+
+    again = sslnb.kmeans(features, 3, out=tmp_path / "out")
+    assert sslnb.explore(again.path).names == {1: "cats"} and not list(tmp_path.glob("out/replaced*"))
+    assert not caplog.text
+
+    other_k = sslnb.explore(sslnb.kmeans(features, 5, out=tmp_path / "out").path)
+    assert other_k.names == {} and other_k.excluded.paths == ["7.jpg"] and "replaced-1" in caplog.text
+    fewer = Features.from_arrays(points[1:], paths=features.paths[1:])
+    assert len(sslnb.kmeans(fewer, 3).save(tmp_path / "out")) == 29
+
+    kept = sslnb.explore(tmp_path / "out" / "replaced-1")
+    assert kept.names == {1: "cats"} and kept.excluded.paths == ["7.jpg"] and len(kept.edits.log) == 3
+    assert np.array_equal(kept.clusters.assignments, first.assignments)
+    assert Clusters(tmp_path / "out" / "replaced-2").k == 5
+
+
+def test_a_folder_of_something_else_says_what_is_wanted(tmp_path):
+    (tmp_path / "a.jpg").touch()
+    with pytest.raises(ValueError, match=r"holds no features\. Give what sslnb\.extract_features"):
+        Features(tmp_path)
+    (tmp_path / "run.json").touch()
+    with pytest.raises(ValueError, match=r"is a run, not clusters\. Give what sslnb\.kmeans"):
+        Clusters(tmp_path)
 
 
 @pytest.mark.parametrize("second", [{"a": np.ones((1, 3))}, {"b": np.ones((1, 2))}, {"a": np.ones((2, 2))}])

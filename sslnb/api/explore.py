@@ -17,8 +17,8 @@ import numpy as np
 from ..results.clusters import Clusters
 from ..results.features import Features
 from ..results.findings import Findings
-from ..results.folder import stored_kind
 from ..results.predictions import Predictions
+from ..results.stored import open_result
 from ..widgets.curves import run_folders
 from ..widgets.explorer import Explorer
 from ..widgets.pictures import Pictures
@@ -93,14 +93,11 @@ def _embed(extractor: Any, pixels: Any) -> np.ndarray:
         return extractor(prepare([pixels], extractor.trunk)[1])[extractor.layers[0]].numpy().ravel()
 
 # %% ../../nbs/lib/api/explore.ipynb #551c851b
-_KINDS: dict[str, Any] = {"clusters": Clusters, "features": Features, "predictions": Predictions}
-
-
 def _open(result: Any) -> Clusters | Features | Predictions:
     if isinstance(result, str | os.PathLike):
         if (Path(result).expanduser() / "run.json").is_file():
             raise ValueError(f"{os.fspath(result)} is a run. Explore extract_features(run, data), or watch the run.")
-        return _KINDS.get(stored_kind(Path(result).expanduser()), Clusters)(result)
+        return open_result(result)
     if not isinstance(result, Clusters | Features | Predictions) and not hasattr(result, "shape"):
         raise TypeError(f"explore takes clusters, features, predictions or their folder, not {type(result).__name__}.")
     return result if isinstance(result, Clusters | Predictions) else Features.open(result)

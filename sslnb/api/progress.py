@@ -19,7 +19,7 @@ from tqdm import tqdm
 
 from ..files import read_record
 from ..results.run import Run
-from ..results.summary import describe
+from ..results.status import describe
 from ..widgets.charts import charts, is_attended
 from ..widgets.curves import History
 

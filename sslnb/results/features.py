@@ -15,7 +15,7 @@ import numpy as np
 from ..references import unknown
 from .result import Result
 
-# %% ../../nbs/lib/results/features.ipynb #e076d3c9
+# %% ../../nbs/lib/results/features.ipynb #4b16cebf
 _UNNAMED = "features"
 
 

@@ -18,7 +18,7 @@ from .exports import class_names, write_csv
 from .paths import Paths
 from .result import Result, grids
 
-# %% ../../nbs/lib/results/findings.ipynb #7248e605
+# %% ../../nbs/lib/results/findings.ipynb #0a6bcf81
 _SHOWN = 10
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from ..files import read_record, write_record
 from .summary import summary_html
 
-# %% ../../nbs/lib/results/score.ipynb #750e868a
+# %% ../../nbs/lib/results/score.ipynb #f561472a
 @dataclass(frozen=True, repr=False)
 class Score:
     """Top-1 and top-5 as fractions, and the `protocol` that gave them.
@@ -28,12 +28,12 @@ class Score:
 
     def save(self, path: str | Path) -> None:
         "Store the score as a JSON file."
-        write_record(path, "score", asdict(self))
+        write_record(Path(path).expanduser(), "score", asdict(self))
 
     @classmethod
     def load(cls, path: str | Path) -> "Score":
         "What `save` stored."
-        record = read_record(path, "score")
+        record = read_record(Path(path).expanduser(), "score")
         return cls(**{**record, "layers": {name: cls(**score) for name, score in record["layers"].items()}})
 
     def _figures(self) -> str:

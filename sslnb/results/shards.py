@@ -11,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from .folder import map_array
+
 # %% ../../nbs/lib/results/shards.ipynb #c9d006b8
 def find_shards(folder: Path, split: str, part: str) -> dict[str, list[str]]:
     "For each layer, the stems of the shards of `split` in `folder` that have a `part`, such as `features`."
@@ -38,11 +40,7 @@ class Shards:
         self._row = first - np.cumsum([0, *self._lengths])[self._shard]
 
     def _load(self, stem: str, part: str) -> np.ndarray:
-        file = self.folder / f"{stem}_{part}.npy"
-        try:
-            return np.load(file, mmap_mode="r")
-        except (FileNotFoundError, EOFError, ValueError) as error:
-            raise ValueError(f"{file} is missing, cut short or not a plain array. Copy the shard again.") from error
+        return map_array(self.folder / f"{stem}_{part}.npy")
 
     def has(self, part: str) -> bool:
         return any((self.folder / f"{stem}_{part}.npy").exists() for stem in self.stems)

@@ -18,14 +18,15 @@ import numpy as np
 from ..files import atomic_write
 from ..references import unknown
 from .clusters import Clusters
-from .exports import absolute, claim, write_arrays
+from .exports import absolute, make_way, write_arrays
 from .features import Features
-from .folder import Blocks, row_blocks, stored_kind
+from .folder import Blocks, row_blocks
 from .labels import relabel
 from .paths import Paths
 from .predictions import Predictions
 from .result import Result
 from .shards import Shards, find_shards
+from .stored import open_result
 
 # %% ../../nbs/lib/results/vissl.ipynb #10e87422
 PathList = Sequence[str] | str | Path | None
@@ -184,15 +185,13 @@ def write_vissl(
     result: Features | Predictions | Clusters | str | Path, folder: str | Path, split: str = "train"
 ) -> Path:
     "Write a result, or the one stored in a folder, into `folder` as VISSL's `split`."
-    if isinstance(result, str | Path):
-        kinds: dict[str, Any] = {kind.kind: kind for kind in (Features, Predictions, Clusters)}
-        return write_vissl(kinds.get(stored_kind(Path(result).expanduser()), Features)(result), folder, split)
+    result = open_result(result) if isinstance(result, str | Path) else result
     folder, split = Path(folder).expanduser(), split.lower()
     files = {} if isinstance(result, Clusters) else _shard_files(result, split)
     if result.paths is not None and not isinstance(result, Predictions):
         files[f"{split}_images.npy"] = absolute(result.paths)
     if isinstance(result, Clusters):
-        claim(folder, "vissl_clusters", [_CLUSTERS])
+        make_way(folder, "vissl_clusters", [_CLUSTERS])
     write_arrays(folder, f"vissl_{split}_{result.kind}", files, rivals=f"*{split}_*.npy")
     if isinstance(result, Clusters):
         _write_clusters(result, folder, split)

@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..results.run import Run
-from ..results.summary import describe, summary_html
+from ..results.status import describe
+from ..results.summary import summary_html
 from .charts import charts, is_attended
 from .curves import COLOURS, History, differences, run_names
 from .live import Live, action
