@@ -10,14 +10,17 @@ import ast
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-# %% ../nbs/lib/cli.ipynb #acdd67cc
+# %% ../nbs/lib/cli.ipynb #61dc1d3a
 def _assigned(cell: str) -> list[str]:
     try:
         statements = ast.parse(cell).body
-    except SyntaxError:
+    except SyntaxError:  # the history also keeps cells that never ran
         return []
     targets = [target for node in statements if isinstance(node, ast.Assign) for target in node.targets]
-    return [target.id for target in targets if isinstance(target, ast.Name) and not target.id.startswith("_")]
+    targets += [node.target for node in statements if isinstance(node, ast.AnnAssign) and node.value]
+    nodes = (node for target in targets for node in ast.walk(target))
+    names = (node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store))
+    return [name for name in names if not name.startswith(("_", "PAPERMILL_"))]
 
 
 def parameters_in(history: Sequence[str], values: Mapping[str, Any]) -> dict[str, Any]:
@@ -30,7 +33,7 @@ def parameters_in(history: Sequence[str], values: Mapping[str, Any]) -> dict[str
 
 
 def parameters() -> dict[str, Any]:
-    "The parameters of the job notebook that this kernel is running. Names that start with `_` are the user's own."
+    "The parameters of the job notebook that this kernel is running."
     from IPython import get_ipython
 
     values = get_ipython().user_ns
