@@ -2,17 +2,34 @@
 name: sslnb
 channels:
   - conda-forge
+  - nodefaults
+# The same list as in pyproject.toml, so that pip has nothing to add but sslnb.
 dependencies:
   - python>=3.11
-  - pip
-  - pytorch>=2.9
-  - torchvision>=0.24
-  - numpy>=2
-  - scikit-learn>=1.5
-  - matplotlib-base>=3.8
-  - jupyterlab>=4
+  - anywidget>=0.9
+  - cloudpickle>=3
+  - filelock>=3.13
+  - huggingface_hub>=0.25
+  - ipykernel>=6.29
+  - ipython>=8
   - ipywidgets>=8
+  - joblib>=1.4
+  - jupyterlab>=4
+  - matplotlib-base>=3.8
+  - numpy>=2
   - papermill>=2.6
-  # sslnb itself, and the smaller libraries that pyproject.toml lists.
+  - pillow>=11
+  - platformdirs>=4
+  - psutil>=6
+  - pydantic>=2.9
+  - pytorch>=2.9
+  - pyyaml>=6
+  - safetensors>=0.4
+  - scikit-learn>=1.5
+  - scipy>=1.13
+  - timm>=1.0.20
+  - torchvision>=0.24
+  - tqdm>=4.66
+  - pip
   - pip:
       - --editable .
