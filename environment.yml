@@ -15,7 +15,7 @@ dependencies:
   - ipywidgets>=8
   - joblib>=1.4
   - jupyterlab>=4
-  - matplotlib-base>=3.8
+  - matplotlib-base>=3.8.4
   - numpy>=2
   - papermill>=2.6
   - pillow>=11
@@ -27,7 +27,7 @@ dependencies:
   - safetensors>=0.4
   - scikit-learn>=1.5
   - scipy>=1.13
-  - timm>=1.0.20
+  - timm>=1.0.21
   - torchvision>=0.24
   - tqdm>=4.66
   - pip

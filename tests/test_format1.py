@@ -75,13 +75,18 @@ def test_training_goes_on_from_the_stored_weights():
     assert_close(extracted(run).array, EXPECTED["features"]["flatten"])
 
 
-def test_features_open_and_are_taken_for_the_same_extraction():
+def test_features_and_their_score_open():
     features = sslnb.Features("features")
     assert {layer: features[layer].tolist() for layer in features.layers} == EXPECTED["features"]
     assert features.paths == EXPECTED["paths"] and features.classes == ["ankle-boot", "bag"]
     assert features.labels.tolist() == [0] * 8 + [1] * 8
     assert sslnb.knn(features, features, k=3).top1 == sslnb.Score.load("score.json").top1 == EXPECTED["knn_top1"]
-    assert_close(extracted("run", layers=features.layers, out="features").array, EXPECTED["features"]["flatten"])
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="a model's hash covers how torch prints it")
+def test_the_same_extraction_takes_the_stored_features_for_its_own():
+    again = extracted("run", layers=["block1", "flatten"], out="features")
+    assert_close(again.array, EXPECTED["features"]["flatten"])
 
 
 def test_predictions_open_and_the_classifier_repeats_them():
