@@ -25,8 +25,8 @@ from torchvision.datasets import FakeData, ImageFolder
 
 from sslnb.data.decoding import UnreadableImage
 from sslnb.data.images import read_path
-from sslnb.data.rows import Texts, unique_names
 from sslnb.data.sources import open_images, open_splits
+from sslnb.data.texts import Texts, unique_names
 
 
 def grey(value):
@@ -217,6 +217,7 @@ def test_tables_as_people_save_them(tmp_path, text):
         "path,is_train\ntrain/1.png,True\ntest/2.png,False\n",
         "train/1.png,a,train\ntest/2.png,b,test\n",
         "train/1.png\ntest/2.png\n",
+        'path,notes,split\ntrain/1.png,"two\nlines",train\ntest/2.png,,test\n',
     ],
 )
 def test_tables_with_splits(tmp_path, text):
@@ -227,7 +228,10 @@ def test_tables_with_splits(tmp_path, text):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (b"", "no column of image paths"),
+        (b"", "lists no images"),
+        (b"path,label\n", "lists no images"),
+        (b'path,label\n1.png,"cat\n1.png,dog\n1.png,dog', "quote opens near line 2"),
+        (b"path,label\n1.png,cat\nTotal,1\n", "line 3: 'Total,1' has no image's path"),
         (b"id,label\n1,cat\n", "no column of image paths"),
         (b"path,label\n1.png,cat\n,dog\n", "line 3"),
         (b"path,split\n1.png,train\n1.png,\n", "line 3: '' is no split"),
@@ -240,6 +244,26 @@ def test_tables_that_cannot_be_read_say_why(tmp_path, data, message):
     (tree(tmp_path, "1.png") / "list.csv").write_bytes(data)
     with pytest.raises((ValueError, FileNotFoundError), match=message):
         open_images(tmp_path / "list.csv")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "1.png snow leopard train\n2.png cat test\n3.png freight train train\n",
+        "path split label\n1.png train snow leopard\n2.png test cat\n3.png train freight train\n",
+        "path label is_test\n1.png snow leopard 0\n2.png cat 1\n3.png freight train 0\n",
+    ],
+)
+def test_a_split_in_a_list_separated_by_spaces_is_no_part_of_the_label(tmp_path, text):
+    (tree(tmp_path, "1.png", "2.png", "3.png") / "list.txt").write_text(text)
+    assert by_split(tmp_path / "list.txt") == {"train": [0, 2], "test": [1]}
+    assert classes(open_images(tmp_path / "list.txt", "all")) == ["snow leopard", "cat", "freight train"]
+
+
+def test_labels_that_differ_only_in_case_are_named(tmp_path):
+    (tree(tmp_path, "1.png", "2.png") / "list.csv").write_text("1.png,Cat\n2.png,cat\n")
+    with pytest.warns(UserWarning, match="'Cat' and 'cat', which count as two classes"):
+        assert open_images(tmp_path / "list.csv").classes == ["Cat", "cat"]
 
 
 def test_numbers_as_labels_and_names_of_awkward_rows(tmp_path):
@@ -331,6 +355,12 @@ def test_images_in_memory(source):
     assert np.array_equal([images.read(row) for row in range(6)], PIXELS) and images.labels.tolist() == LABELS
     assert images.read(1, short_side=4).shape == (4, 5, 3) and images.cache_key is None
     assert images.fingerprint == open_images(source).fingerprint != images.subset([0, 1, 2, 4, 3, 5]).fingerprint
+
+
+def test_a_data_sets_normalisation_is_undone():
+    normalise = transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    images = open_images(FakeData(3, (3, 8, 8), transform=transforms.Compose([transforms.ToTensor(), normalise])))
+    assert np.array_equal([images.read(row) for row in range(3)], [image for image, _ in FakeData(3, (3, 8, 8))])
 
 
 def test_fingerprints_in_memory_follow_content_but_not_random_transforms():

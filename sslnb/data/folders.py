@@ -16,7 +16,8 @@ import numpy as np
 
 from .images import Images
 from .layout import IMAGE_SUFFIXES, is_hidden, is_image, number_names, places_of, split_codes
-from .rows import Files, Texts, files_at
+from .rows import Files, files_at
+from .texts import Texts
 
 # %% ../../nbs/lib/data/folders.ipynb #79205554
 @dataclass

@@ -6,22 +6,22 @@
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
 # %% ../../nbs/lib/data/images.ipynb #5a04af0f
-import io
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import PIL
 
-from .decoding import DECODER_VERSION, UnreadableImage, decode, deep_pixels, reading
-from .pixels import ValueRange, find_range
-from .rows import Joined, Rows, Texts, digest, unique_names
+from .decoding import DECODER_VERSION, UnreadableImage, decode, reading
+from .pixels import ValueRange
+from .ranges import SampledRange, check_scale, sample_rows
+from .rows import Joined, Rows, digest
 from .tars import open_member
+from .texts import Texts, unique_names
 from ..results.summary import class_counts, data_url, spread_rows, summary_html
 
 # %% ../../nbs/lib/data/images.ipynb #5e9aa156
@@ -38,10 +38,6 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
         )
 
 # %% ../../nbs/lib/data/images.ipynb #c53550ba
-_RANGE_TRIES, _RANGE_IMAGES = 512, 64
-_EIGHT_BIT = (".jpg", ".jpeg", ".webp", ".bmp", ".gif")
-
-
 class Images:
     "Images in a fixed order. `labels` index `classes`; it is -1 for a row without a label, and None if all are."
 
@@ -50,7 +46,8 @@ class Images:
     ) -> None:
         self.rows, self.description, self.classes = rows, description, list(classes)
         self.labels = np.asarray(labels, np.int64) if labels is not None and (labels >= 0).any() else None
-        self._range: ValueRange | Rows | None = rows  # Rows stand for a range that is yet to be found in them.
+        self._range: ValueRange | SampledRange | None = SampledRange(rows)
+        self._range_is_chosen = False
 
     @property
     def paths(self) -> Texts:
@@ -85,7 +82,7 @@ class Images:
 
     def check(self) -> None:
         "Read a small sample, and raise a ValueError that says why if it is mostly unreadable."
-        sample = {self.paths[row]: row for row in _sample(len(self), 32)}
+        sample = {self.paths[row]: row for row in sample_rows(len(self), 32)}
         skipped: dict[str, str] = {}
         for tried, (path, row) in enumerate(sample.items()):
             if 2 * (tried - len(skipped)) >= len(sample):
@@ -109,7 +106,7 @@ class Images:
         images = Images(self.rows.take(rows), self.description, labels, self.classes)
         if not (np.diff(rows) > 0).all() and len(np.unique(rows)) < len(rows):
             images.rows.names = Texts.of(unique_names(list(images.names)))
-        images._range = self._range
+        images._range, images._range_is_chosen = self._range, self._range_is_chosen
         return images
 
     def with_classes(self, classes: Sequence[str]) -> "Images":
@@ -121,19 +118,24 @@ class Images:
     @property
     def value_range(self) -> ValueRange | None:
         "What becomes black and white in images deeper than 8 bits. Subsets and splits share their source's range."
-        found = self._range
-        if isinstance(found, Rows):
-            found = self._range = find_range(islice(_deep_sample(found), _RANGE_IMAGES))
-        return found
+        return self._range.value if isinstance(self._range, SampledRange) else self._range
 
     def with_value_range(self, value_range: Sequence[float] | None) -> "Images":
-        "The same images scaled by a run's range. None, from a run that met no deep image, leaves them their own."
+        "The same images with `value_range` as their black and white. None leaves them as they are."
         if value_range is None:
             return self
         low, high = map(float, value_range)
         if not low < high:
             raise ValueError(f"value_range={value_range} is empty. Give (low, high), such as (0, 4095) for 12 bits.")
-        return self._changed(_range=(low, high))
+        return self._changed(_range=(low, high), _range_is_chosen=True)
+
+    def scaled_as_trained(self, value_range: Sequence[float] | None) -> "Images":
+        "The same images scaled by a model's range, unless they were given one. A range on another scale is refused."
+        if value_range is None or self._range_is_chosen:
+            return self
+        if own := self.value_range:
+            check_scale((value_range[0], value_range[1]), own, self.description)
+        return self.with_value_range(value_range)
 
     @cached_property
     def _digests(self) -> tuple[str, str | None]:
@@ -158,26 +160,7 @@ class Images:
         "The range is settled first, so that no worker has to find it and a subset travels without its source."
         return {**vars(self), "_range": self.value_range}
 
-
-def _sample(total: int, size: int) -> list[int]:
-    return np.random.default_rng(0).choice(total, min(size, total), replace=False).tolist()
-
-# %% ../../nbs/lib/data/images.ipynb #30cfa3fd
-def _deep_sample(rows: Rows) -> Iterator[np.ndarray]:
-    packed = np.frombuffer(rows.names.packed.lower(), np.uint8)
-    ends = np.flatnonzero(packed == 0)
-    tails = packed.take(ends[:, None] + np.arange(-4, 0), mode="clip").view("S4").ravel()
-    left = ~np.isin(tails, [suffix[-4:].encode() for suffix in _EIGHT_BIT])
-    is_tiff, is_png = np.isin(tails, [b".tif", b"tiff"]), tails == b".png"
-    for group in map(np.flatnonzero, (is_tiff, left & ~is_tiff & ~is_png, is_png)):
-        for tried, row in enumerate(group[_sample(len(group), _RANGE_TRIES)].tolist()):
-            with suppress(UnreadableImage), reading(""), rows.open(row) as source:
-                if (pixels := deep_pixels(source)) is not None:
-                    yield pixels
-                elif tried >= 16 and not isinstance(source, io.IOBase) and not isinstance(rows, Joined):
-                    break  # A data set gives one type throughout, and has no header to peek at.
-
-# %% ../../nbs/lib/data/images.ipynb #cbbe12e2
+# %% ../../nbs/lib/data/images.ipynb #b713d971
 def join(parts: Sequence[Images]) -> Images:
     "One data set after another."
     if len(parts) == 1:
@@ -187,10 +170,10 @@ def join(parts: Sequence[Images]) -> Images:
     labels = [np.full(len(part), -1) if part.labels is None else part.labels for part in parts]
     description = " + ".join(part.description for part in parts[:3]) + " + ..." * (len(parts) > 3)
     images = Images(Joined.of([part.rows for part in parts]), description, np.concatenate(labels), classes)
-    settled = {part._range if isinstance(part._range, tuple) else None for part in parts}
-    return images.with_value_range(settled.pop()) if len(settled) == 1 else images
+    chosen = {part.value_range if part._range_is_chosen else None for part in parts}
+    return images.with_value_range(chosen.pop()) if len(chosen) == 1 else images
 
-# %% ../../nbs/lib/data/images.ipynb #298ad1e0
+# %% ../../nbs/lib/data/images.ipynb #3a2cbfa4
 def read_path(path: str | Path, short_side: int | None = None, value_range: ValueRange | None = None) -> np.ndarray:
     "The image at an entry of `Images.paths`: a file or a tar member. Raises `UnreadableImage`."
     tar = next((parent for parent in Path(path).parents if parent.suffix.lower() == ".tar" and parent.is_file()), None)

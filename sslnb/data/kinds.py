@@ -15,14 +15,17 @@ from typing import Any
 
 import numpy as np
 
-from .arrays import array_images, dataset_images, load_npy, with_labels
+from .arrays import array_images, load_npy, with_labels
+from .datasets import dataset_images
 from .folders import folder_images, listings_of, path_codes, walk
 from .images import Images, join
 from .layout import SPLITS, is_image, split_mentioned, split_named
-from .lists import Locator, Relocate, listed_images, table_images
+from .lists import Locator, Relocate, listed_images
 from .notation import absolute, catalog_entry, matching, missing, parse_catalog, parse_list
-from .rows import Texts, files_at
+from .rows import files_at
 from .shards import shard_images
+from .tables import table_images
+from .texts import Texts
 from ..references import unknown, without_credentials
 from ..results.result import Result
 

@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .cache import Decoded
 from .colour import normalise
 from .crops import centre
 from .decoding import UnreadableImage
@@ -31,13 +32,12 @@ class PlainBatch(NamedTuple):
 
     def normalised(self, preprocessing: Any) -> Tensor:
         "The pixels as a model takes them: (n, 3, size, size), channels last."
-        x = normalise(self.pixels.permute(0, 3, 1, 2), preprocessing.mean, preprocessing.std)
-        return x.contiguous(memory_format=torch.channels_last)
+        return normalise(self.pixels.permute(0, 3, 1, 2), preprocessing.mean, preprocessing.std)
 
 
 @dataclass
 class _Centres:
-    images: Images
+    images: Images | Decoded
     size: int
     crop_fraction: float
     interpolation: str
@@ -62,14 +62,15 @@ class _Centres:
 
 
 def plain_batches(
-    images: Images, batches: Sequence[range], preprocessing: Any, settings: Reading, world: World
+    images: Images | Decoded, batches: Sequence[range], preprocessing: Any, settings: Reading, world: World
 ) -> Generator[PlainBatch, None, None]:
     "One `PlainBatch`, which may be empty, for each of `batches`, prepared as a trunk's `preprocessing` says."
     batch_bytes = 3 * preprocessing.size**2 * max(map(len, batches), default=1)
     workers = min(count_workers(settings.workers, world, batch_bytes), len(batches))
     # With no workers the model waits for the decoding, so its cores help. Tiny images would only contend for the GIL,
     # and a user's Dataset may not be safe in threads.
-    in_threads = not workers and settings.workers is None and preprocessing.size > 64 and images.cache_key
+    is_large_files = preprocessing.size > 64 and isinstance(images, Images) and images.cache_key
+    in_threads = not workers and settings.workers is None and is_large_files
     threads = min(world.cores, torch.get_num_threads()) if in_threads else 1
     centres = _Centres(images, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation, threads)
     return load(centres, batches, world, workers, settings.start_method)

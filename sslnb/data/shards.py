@@ -16,8 +16,9 @@ import numpy as np
 
 from .images import Images
 from .layout import number_labels, number_names, places_of, split_codes, split_mentioned
-from .rows import Files, Rows, Texts, digest, files_at
+from .rows import Files, Rows, digest, files_at
 from .tars import read_span, tar_index
+from .texts import Texts
 
 # %% ../../nbs/lib/data/shards.ipynb #b3d592ac
 @dataclass
