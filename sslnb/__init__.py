@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/lib/public_names.ipynb #60554a37
+# %% ../nbs/lib/public_names.ipynb #b69d4934
 from importlib import import_module as _import_module
 from typing import Any as _Any
 
-# %% ../nbs/lib/public_names.ipynb #9a6da57e
+# %% ../nbs/lib/public_names.ipynb #a8abf11c
 _HOMES = {
     "train": "api.train",
     "extract_features": "api.extract",
@@ -38,7 +38,7 @@ _HOMES = {
     "read_vissl_clusters": "results.vissl",
     "write_vissl": "results.vissl",
     "load_trunk": "api.trunks",
-    "export_trunk": "api.trunks",
+    "export_trunk": "api.export",
     "open_images": "data.sources",
     "Images": "data.images",
     "launch": "distributed.launcher",

@@ -16,7 +16,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
-from urllib.parse import urlsplit
 
 # %% ../nbs/lib/references.ipynb #c9e73ea0
 def unknown(what: str, name: object, valid: Iterable[str]) -> str:
@@ -126,8 +125,4 @@ def resolve(value: Any) -> Any:
 def without_credentials(text: str) -> str:
     "`text` with the user, password and query taken out of every URL in it."
 
-    def strip(match: re.Match[str]) -> str:
-        url = urlsplit(match[0])
-        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}"
-
-    return re.sub(r"\b(?:https?|ftp|s3|gs)://[^\s'\"\[\]]+", strip, text)
+    return re.sub(r"""(?<=\w://)(?:[^\s'"/?#]*@)?([^\s'"?#]*)[^\s'"]*""", r"\1", text)

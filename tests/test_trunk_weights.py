@@ -115,9 +115,30 @@ def test_stem_padding_is_recognised_or_asked_for(tmp_path):
         if padding == 2:
             with pytest.raises(ValueError, match="stem_padding=2, but this trunk has 1"):
                 load_trunk(resnet(1), path, image_size=32)
+            pooling = resnet(2)
+            pooling.maxpool = nn.MaxPool2d(3, 2, 1)
+            with pytest.raises(ValueError, match="stem_max_pool=False, but this trunk has True"):
+                load_trunk(pooling, path, image_size=32)
+
+
+@pytest.mark.parametrize("prefix", ["", "backbone.", "encoder."])
+def test_a_stripped_small_stem_is_not_guessed(tmp_path, prefix):
+    net = resnet(2)
+    state = under(prefix, net.state_dict())
     with pytest.raises(ValueError, match="does not show its padding"):
-        load_resnet(saved(tmp_path, {"state_dict": state}))
-    assert_close(load_resnet(tmp_path / "checkpoint.pth", stem_padding=1)(X), net(X))
+        load_resnet(saved(tmp_path, state))
+    assert_close(load_resnet(tmp_path / "checkpoint.pth", stem_padding=2)(X), net(X))
+    assert_close(load_trunk(resnet(2), tmp_path / "checkpoint.pth", image_size=32)(X), net(X))
+    assert_close(load_resnet(saved(tmp_path, state | {f"{prefix}fc.weight": HEAD}))(X), resnet_like(net, 1)(X))
+    if prefix:
+        heads = {"classifier.weight": HEAD, "projector.0.weight": HEAD}
+        assert_close(load_resnet(saved(tmp_path, state | heads))(X), net(X))
+
+
+def resnet_like(net, stem_padding):
+    other = resnet(stem_padding)
+    other.load_state_dict(net.state_dict())
+    return other
 
 
 def vit(**args):
@@ -154,6 +175,25 @@ def test_moco_v3_vit_small_has_twelve_heads(tmp_path):
     assert_close(load_trunk("vit_small_patch16_224", path, trunk_args=SHALLOW)(X), net(X))
     with pytest.raises(ValueError, match="num_heads=12, but this trunk has 6"):
         load_trunk(vit(), path, image_size=32)
+
+
+@pytest.mark.parametrize(("indexing", "heads"), [("ij", 12), ("xy", 6)], ids=["moco v3", "mae"])
+@pytest.mark.parametrize("drift", [0, 0.05])
+def test_bare_keys_show_moco_v3_by_its_positions(tmp_path, indexing, heads, drift):
+    net = vit(patch_size=8, num_heads=heads)
+    first, second = (
+        np.outer(at, 10_000 ** -(np.arange(96) / 96)) for at in np.meshgrid(*[range(4)] * 2, indexing=indexing)
+    )
+    net.pos_embed.data[0, 1:] = torch.from_numpy(
+        np.hstack([np.sin(first), np.cos(first), np.sin(second), np.cos(second)])
+    )
+    net.pos_embed.data += drift * torch.randn(net.pos_embed.shape, generator=torch.Generator().manual_seed(0))
+    assert_close(load_trunk("vit_small_patch16_224", saved(tmp_path, net.state_dict()), trunk_args=SHALLOW)(X), net(X))
+
+
+def test_weights_that_timm_evaluates_on_padded_images_get_the_whole_image():
+    net = timm.create_model("test_resnet", pretrained_cfg_overlay={"crop_pct": 1.15})
+    assert load_trunk(net).preprocessing.crop_fraction == 1
 
 
 @pytest.mark.parametrize("registers", [False, True])

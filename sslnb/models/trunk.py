@@ -21,7 +21,7 @@ from .recompute import in_segments, plan_segments
 from .tracing import Call, parameters_behind, trace
 from ..references import unknown
 
-# %% ../../nbs/lib/models/trunk.ipynb #acfdc0b8
+# %% ../../nbs/lib/models/trunk.ipynb #68883d8b
 @dataclass(frozen=True)
 class Preprocessing:
     "How evaluation images are prepared: the short side goes to `size / crop_fraction`, then the centre is cut out."
@@ -37,7 +37,7 @@ class Preprocessing:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
 
-# %% ../../nbs/lib/models/trunk.ipynb #68c5da60
+# %% ../../nbs/lib/models/trunk.ipynb #b908be0c
 class _Done(Exception):
     "The deepest layer asked for has been computed."
 
@@ -165,9 +165,8 @@ class Trunk(nn.Module):
 
     def _trace(self, net: nn.Module, training: bool = False) -> Call:
         size, name = self.preprocessing.size, self.architecture["trunk"]
-        if getattr(net, "dynamic_img_size", False) and getattr(
-            getattr(net, "patch_embed", None), "dynamic_img_pad", False
-        ):
+        pads_patches = getattr(getattr(net, "patch_embed", None), "dynamic_img_pad", False)
+        if pads_patches and getattr(net, "dynamic_img_size", False):
             size = min(size, 64)  # any size tells the same, and DINOv2's 518 pixels take seconds
         x = torch.randn(2, 3, size, size, generator=torch.Generator().manual_seed(0))
         try:
