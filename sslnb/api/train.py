@@ -19,7 +19,7 @@ from ..distributed.job import Job, RankError
 from ..distributed.launcher import count_ranks, describe_ranks, is_speaker, run_on_ranks, spans_callers
 from ..distributed.lifetime import deferred_signals, stop_requested
 from ..distributed.meeting import joins_job
-from ..references import without_credentials
+from ..references import short_name, without_credentials
 from ..results.run import Run
 from ..settings import Settings, validate
 from ..training.folder import earlier_record, is_finished, new_folder, take_folder
@@ -47,7 +47,8 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
 
 def _announce(plan: Plan, run: Run, where: str) -> str:
     settings, images, step = plan.record["settings"], plan.images, run.read("status")["step"]
-    method, trunk = (settings[name].partition("#")[0].removeprefix("__main__:") for name in ("method", "trunk"))
+    method = short_name(settings["method"])
+    trunk = short_name(settings["trunk"]) if isinstance(settings["trunk"], str) else "your blocks"
     lines = [
         f"Training on {where}.",
         f"{method} with {trunk} at {settings['image_size']} px: {len(images):,} images, "
@@ -85,6 +86,8 @@ def train(data: Any = None, **settings: Any) -> Run:
         raise ValueError("wait=False starts ranks in the background, but this process is itself a rank. Leave it out.")
     with environment_kept(), ExitStack() as held:
         folder = Path(asked.out).expanduser().absolute() if asked.out else None
+        if folder and isinstance(asked.data, str) and folder.resolve() == Path(asked.data).expanduser().resolve():
+            raise ValueError(f"out={asked.out} is the folder of the images. Give the run its own, such as runs/first.")
         plan = make_plan(asked, count_ranks(asked), Run(folder) if folder and earlier_record(folder) else None)
         folder = folder or new_folder(plan.record["settings"]["method"])
         if is_finished(folder, plan.record):
