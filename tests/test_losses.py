@@ -258,6 +258,20 @@ def test_a_pretrained_trunk_keeps_its_statistics_and_so_does_its_teacher(pretrai
     assert method.head.project[1].running_mean.any()
 
 
+def test_stochastic_depth_reaches_the_student_and_not_the_teacher():
+    trunk = build_trunk("test_vit", image_size=16, trunk_args={"drop_path_rate": 0.5, "depth": 2})
+    method = find_method("dino")(trunk, TASK).train()
+    batch = batch_for(method)
+    (scores, taught), (scores_again, taught_again) = method(batch), method(batch)
+    assert torch.equal(taught[0], taught_again[0]) and not torch.equal(scores[0], scores_again[0])
+
+
+def test_mae_keeps_the_positions_of_a_users_transformer():
+    net = build_trunk("test_vit", image_size=16, trunk_args={"depth": 1}).net
+    method = find_method("mae")(build_trunk(net, image_size=16), TASK)
+    assert torch.equal(method.trunk.net.pos_embed, net.pos_embed)
+
+
 def test_mae_chooses_a_transformer_and_refuses_a_resnet(shapes):
     given = {"data": str(shapes), "method": "mae", "preset": "quick", "image_size": 16}
     assert len(make_plan(Settings(**given, trunk_args={"depth": 1})).method.trunk.net.blocks) == 1

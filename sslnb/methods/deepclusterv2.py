@@ -17,7 +17,7 @@ from torch.nn import functional as F
 from ..data.batch import Batch
 from .base import Task
 from .queue import Queue
-from .swav import prototype_use
+from .swav import SwAV, prototype_use
 from .views import LocalViews
 from ..models.heads import mlp
 
@@ -56,11 +56,7 @@ class DeepClusterV2(LocalViews):
             return args | {"hidden": 512, "dim": 64, "temperature": 0.2}
         return args | ({} if task.is_small else {"jitter": (0.8, 0.8, 0.8, 0.2)})
 
-    @staticmethod
-    def recipe(task: Task) -> dict[str, Any]:
-        if task.preset == "imagenet":
-            return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-6, "lars_trust": 0.001}
-        return {"optimizer": "lars", "base_lr": 0.6, "weight_decay": 1e-6}
+    recipe = staticmethod(SwAV.recipe)  # the two are from one paper
 
     def build(self) -> None:
         task = self.task

@@ -22,7 +22,7 @@ from .views import LocalViews, UnlikeViews
 from ..models.heads import Prototypes, mlp
 from ..models.trunk import Trunk
 
-# %% ../../nbs/lib/methods/dino.ipynb #ca358a9b
+# %% ../../nbs/lib/methods/dino.ipynb #715bb753
 class Head(nn.Module):
     "From features to a cosine with each prototype."
 

@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.batch import Batch
-from ..data.views import View
-from .base import Method, Task
+from .base import Task
+from .views import OneView
 from ..models.trunk import Trunk
+from ..references import is_reference
 
 # %% ../../nbs/lib/methods/mae.ipynb #c65eaecf
 def patch_grid(trunk: Trunk) -> tuple[int, int]:
@@ -55,15 +56,12 @@ def positions(grid: int, dim: int) -> Tensor:
     return F.pad(table, (0, dim - table.shape[1]))
 
 # %% ../../nbs/lib/methods/mae.ipynb #d167d10f
-class MAE(Method):
+class MAE(OneView):
     mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
     normalise_patches: bool = True
     decoder_dim: Annotated[int, Field(gt=0, multiple_of=32)] = 512
     decoder_depth: PositiveInt = 8
     min_crop = 0.2
-    jitter = (0.0, 0.0, 0.0, 0.0)
-    grey = 0.0
-    blur = 0.0
 
     places: Tensor
 
@@ -93,16 +91,15 @@ class MAE(Method):
 
         net: Any = self.trunk.net
         self.visible = min(max(1, round(grid**2 * (1 - self.mask_ratio))), grid**2 - 1)
-        if not self.task.pretrained and net.pos_embed is not None and net.patch_embed.num_patches == grid**2:
+        # A user's module may be trained although no `weights` say so, and keeps its positions.
+        is_fresh = not (self.task.pretrained or is_reference(self.trunk.architecture["trunk"]))
+        if is_fresh and net.pos_embed is not None and net.patch_embed.num_patches == grid**2:
             net.pos_embed.data[0, -(grid**2) :] = positions(grid, net.embed_dim)
         width = self.decoder_dim
         self.narrow, self.blank = nn.Linear(net.embed_dim, width), nn.Parameter(torch.zeros(width))
         self.decoder = nn.Sequential(*(Block(width, width // 32, qkv_bias=True) for _ in range(self.decoder_depth)))
         self.paint = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * self.patch**2))
         self.register_buffer("places", positions(grid, width), persistent=False)
-
-    def views(self) -> list[View]:
-        return [self.view(jitter=0.8 * any(self.jitter))]
 
     def _encode(self, images: Tensor, shown: Tensor) -> Tensor:
         "The trunk's tokens for its class token and the like, and then for the patches `shown`."

@@ -13,14 +13,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.batch import Batch
-from ..data.views import View
-from .base import Method, Task
+from .base import Task
+from .views import OneView
 
 # %% ../../nbs/lib/methods/rotnet.ipynb #99a2d858
-class RotNet(Method):
-    jitter = (0.0, 0.0, 0.0, 0.0)
-    grey = 0.0
-    blur = 0.0
+class RotNet(OneView):
     min_crop = 0.6
 
     @staticmethod
@@ -29,9 +26,6 @@ class RotNet(Method):
 
     def build(self) -> None:
         self.head = nn.Linear(self.trunk.dim, 4)
-
-    def views(self) -> list[View]:
-        return [self.view(jitter=0.8 * any(self.jitter))]
 
     def forward(self, batch: Batch) -> Tensor:
         turned = torch.cat([batch.views[0].rot90(turns, (2, 3)) for turns in range(4)])

@@ -12,15 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.batch import Batch
-from ..data.views import View
-from .base import Method, Share, Task
+from .base import Share, Task
+from .views import OneView
 
 # %% ../../nbs/lib/methods/supervised.ipynb #1e934f19
-class Supervised(Method):
+class Supervised(OneView):
     label_smoothing: Share = 0.1
-    jitter = (0.0, 0.0, 0.0, 0.0)
-    grey = 0.0
-    blur = 0.0
     keep_statistics = False
 
     needs_labels: ClassVar[bool] = True
@@ -37,9 +34,6 @@ class Supervised(Method):
 
     def build(self) -> None:
         self.head = nn.Linear(self.trunk.dim, len(self.task.classes))
-
-    def views(self) -> list[View]:
-        return [self.view(jitter=0.8 * any(self.jitter))]
 
     def loss(self, outputs: tuple[Tensor], batch: Batch) -> Tensor:
         # Held-out images may be of a class that training never saw. Those add nothing to the loss.

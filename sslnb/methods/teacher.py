@@ -9,7 +9,7 @@ __all__ = ['Taught']
 import math
 from collections.abc import Sequence
 from copy import deepcopy
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,12 @@ class Taught(Method):
 
     def make_teacher(self) -> None:
         self.teacher = deepcopy(nn.Sequential(self.trunk, self.head)).requires_grad_(False)
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        for module in self.teacher.modules():
+            module.training = module.training and hasattr(module, "running_mean")
+        return self
 
     @torch.no_grad()
     def teach(self, views: Sequence[Tensor]) -> tuple[Tensor, ...]:

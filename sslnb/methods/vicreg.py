@@ -8,15 +8,13 @@ __all__ = ['spread_terms', 'VICReg']
 # %% ../../nbs/lib/methods/vicreg.ipynb #67f901e5
 from typing import Any
 
-from pydantic import NonNegativeFloat, PositiveInt
+from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.batch import Batch
-from .barlow import split_product
+from .barlow import Expanding, split_product
 from .base import Task
-from .views import UnlikeViews
-from ..models.heads import mlp
 
 # %% ../../nbs/lib/methods/vicreg.ipynb #1f03f6a4
 def spread_terms(embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -26,28 +24,20 @@ def spread_terms(embeddings: Tensor) -> tuple[Tensor, Tensor]:
     return F.relu(1 - (variances + 1e-4).sqrt()).mean(), rest / len(variances)
 
 # %% ../../nbs/lib/methods/vicreg.ipynb #9490f00c
-class VICReg(UnlikeViews):
+class VICReg(Expanding):
     invariance: NonNegativeFloat = 25.0
     variance: NonNegativeFloat = 25.0
     covariance: NonNegativeFloat = 1.0
-    hidden: PositiveInt = 2048
-    hidden_layers: PositiveInt = 2
-    dim: PositiveInt = 2048
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        if task.preset == "quick":
-            return {"hidden": 512, "hidden_layers": 1, "dim": 128, "invariance": 8.0}
-        return {"hidden": 8192, "dim": 8192} if task.preset == "imagenet" else {}
+        return {"invariance": 8.0} if task.preset == "quick" else {}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
         if task.preset == "imagenet":
             return {"optimizer": "lars", "base_lr": 0.2, "weight_decay": 1e-6, "lars_trust": 0.001, "warmup": 0.1}
         return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-4}
-
-    def build(self) -> None:
-        self.head = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim)
 
     def loss(self, outputs: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         (v1, c1), (v2, c2) = (spread_terms(batch.gather(view)) for view in outputs)
