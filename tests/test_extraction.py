@@ -166,7 +166,7 @@ def test_unreadable_images_are_named_and_rows_stay_aligned(own, capsys):
     for path in broken:
         Path(path).write_bytes(Path(path).read_bytes()[:60])
     found, kept = watched(own, batch_size=4), [path not in broken for path in whole.paths]
-    assert list(found.skipped) == broken and "Skipped 6" in capsys.readouterr().out
+    assert list(found.skipped) == broken and "skipped: 6" in capsys.readouterr().out
     assert_same(found, sslnb.Features.from_arrays(whole.array[kept], whole.labels[kept], whole.paths[kept]))
     for path in whole.paths[8:20]:
         Path(path).write_bytes(b"")

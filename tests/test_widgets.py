@@ -19,9 +19,11 @@ from sklearn.metrics import confusion_matrix
 from sklearn.neighbors import NearestNeighbors
 
 import sslnb
+from sslnb.api.analyses import FeatureAnalyses
 from sslnb.api.overlays import attention, patch_colours
 from sslnb.data.sample import sample_folder
 from sslnb.files import write_record
+from sslnb.widgets import curation
 from sslnb.widgets import explorer as explorer_module
 from sslnb.widgets.charts import charts
 from sslnb.widgets.confusion import confusion
@@ -230,6 +232,19 @@ def test_the_layout_does_not_hold_up_the_rest(clusters, monkeypatch):
     assert np.flatnonzero(np.unpackbits(np.frombuffer(parts["chosen"], np.uint8))).tolist() == sorted(
         clusters.members(2)
     )
+
+
+def test_nothing_is_named_or_exported_before_the_clusters_are_there(features, monkeypatch):
+    go, made = threading.Event(), sslnb.kmeans(features, 3)
+    monkeypatch.setattr(curation, "_AT_ONCE", 10)
+    monkeypatch.setattr(FeatureAnalyses, "cluster", lambda self, k: go.wait(60) and made)
+    explorer = sslnb.explore(features)
+    for call in (lambda: explorer.rename(0, "mine"), lambda: explorer.merge(1, 0), lambda: explorer.export("a.csv")):
+        with pytest.raises(ValueError, match="not clustered yet"):
+            call()
+    go.set()
+    explorer.wait()
+    assert len(set(listed(explorer.export("a.csv")).values())) == 3
 
 
 @pytest.mark.parametrize("fitted", [600, 200])

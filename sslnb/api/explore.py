@@ -7,17 +7,14 @@ __all__ = ['explore', 'watch']
 
 # %% ../../nbs/lib/api/explore.ipynb #d85dfb41
 import os
-from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
+from .analyses import FeatureAnalyses
 from ..results.clusters import Clusters
 from ..results.features import Features
-from ..results.findings import Findings
 from ..results.predictions import Predictions
+from ..results.run import is_run
 from ..results.stored import open_result
 from ..widgets.curves import run_folders
 from ..widgets.explorer import Explorer
@@ -25,78 +22,10 @@ from ..widgets.pictures import Pictures
 from ..widgets.watch import Watch
 
 # %% ../../nbs/lib/api/explore.ipynb #50e9d951
-class _Analyses:
-    def __init__(self, features: Features, layer: str | None, model: Any, protocol: dict[str, Any]) -> None:
-        self.features, self.array, self.layer = features, features[layer], layer or features.layers[-1]
-        self.model, self.pca = model, protocol.get("pca")
-        self._extractor: Any = None
-
-    def cluster(self, k: int) -> Clusters:
-        from sslnb.api.cluster import kmeans
-
-        return kmeans(self.features, k, self.layer, self.pca)
-
-    def nearest(self, query: int | np.ndarray, count: int) -> Findings:
-        from sslnb.api.curate import nearest_images
-
-        return nearest_images(self.features, query, count, self.layer)
-
-    def find(self, what: str, pictures: Pictures) -> Findings:
-        from sslnb.api.curate import find_duplicates, find_outliers, find_wrong_labels
-
-        if what == "outliers":
-            return find_outliers(self.features, len(self.features), layer=self.layer)
-        if what == "wrong labels":
-            return find_wrong_labels(self.features, layer=self.layer)
-        if pictures.images is not None or pictures.problem:
-            return find_duplicates(self.features, by="features", layer=self.layer)
-        about = self.features.about() | {"paths": map(pictures.path, range(len(self.features)))}
-        return replace(find_duplicates(Features.in_memory({self.layer: self.array}, **about)), result=self.features)
-
-    def embed(self, pixels: np.ndarray, pictures: Pictures) -> np.ndarray:
-        if self._extractor is None:
-            extractor = self._load()
-            row = next((row for row in pictures.required().sample if pictures.read(row, 8) is not None), 0)
-            made, stored = _embed(extractor, pictures.read(row, 1024)), np.ravel(self.array[row]).astype(np.float32)
-            if made.shape != stored.shape or np.linalg.norm(made - stored) > 0.1 * np.linalg.norm(stored):
-                raise ValueError("That model does not give these features. Give explore the one that did, as model=.")
-            self._extractor = extractor
-        return _embed(self._extractor, pixels)
-
-    def _load(self) -> Any:
-        from sslnb.api.model import load_model
-        from sslnb.api.trunks import load_trunk
-        from sslnb.extraction.extractors import HEADS, Extractor
-        from sslnb.models.layers import OUTPUT
-        from sslnb.models.trunk import Preprocessing
-
-        source = self.features.source
-        if (model := source.get("model") if self.model is None else self.model) is None:
-            raise ValueError("A search by image needs the model that made these features. Give explore model=.")
-        try:
-            model = load_model(model) if self.layer == HEADS and isinstance(model, str | os.PathLike) else model
-            size = source.get("preprocessing", {}).get("size")
-            trunk = load_trunk(getattr(model, "trained_trunk", model), image_size=size)
-        except (OSError, ValueError, LookupError) as error:
-            raise ValueError(f"The model of these features does not load: {error} Give explore model=.") from error
-        trunk.preprocessing = Preprocessing(**source.get("preprocessing", trunk.spec["preprocessing"]))
-        layer = self.layer if "layers" in source else OUTPUT
-        return Extractor(trunk.cpu(), [layer], deepcopy(model).cpu().eval() if layer == HEADS else None)
-
-
-def _embed(extractor: Any, pixels: Any) -> np.ndarray:
-    import torch
-
-    from sslnb.api.overlays import prepare
-
-    with torch.inference_mode():
-        return extractor(prepare([pixels], extractor.trunk)[1])[extractor.layers[0]].numpy().ravel()
-
-# %% ../../nbs/lib/api/explore.ipynb #551c851b
 def _open(result: Any) -> Clusters | Features | Predictions:
+    if is_run(result):
+        raise ValueError(f"{os.fspath(result)} is a run. Explore extract_features(run, data), or watch the run.")
     if isinstance(result, str | os.PathLike):
-        if (Path(result).expanduser() / "run.json").is_file():
-            raise ValueError(f"{os.fspath(result)} is a run. Explore extract_features(run, data), or watch the run.")
         return open_result(result)
     if not isinstance(result, Clusters | Features | Predictions) and not hasattr(result, "shape"):
         raise TypeError(f"explore takes clusters, features, predictions or their folder, not {type(result).__name__}.")
@@ -124,7 +53,7 @@ def explore(
         if features is not own and not result.has_rows_of(features):
             raise ValueError(f"These features are of other images than the {result.kind}. Extract both from one set.")
         layer = layer or (protocol.get("layer") if protocol.get("layer") in features.layers else None)
-        analyses = _Analyses(features, layer, model, protocol)
+        analyses = FeatureAnalyses(features, layer, model, protocol)
     saved = result.path or (own and own.path)
     folder = Path(edits) if edits else saved / "edits" if saved else Path("sslnb_edits")
     return Explorer(result, analyses, Pictures(result, images), folder.expanduser().absolute())

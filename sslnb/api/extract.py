@@ -20,7 +20,9 @@ from ..distributed.launcher import describe_ranks
 from ..extraction.extractors import HEADS, Classifier, Extractor, Prototypes
 from ..extraction.settings import Extraction, FeatureExtraction, PredictionExtraction
 from ..methods.base import Method
-from ..references import without_credentials
+from ..models.weights import is_url
+from ..references import short_name, without_credentials
+from ..results.run import is_run
 
 # %% ../../nbs/lib/api/extract.ipynb #f531f8e1
 def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
@@ -40,14 +42,18 @@ def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
 
 
 def _extract(extractor: Extractor, model: Any, asked: Extraction, where: str, split: Any) -> Any:
-    name = os.fspath(model) if isinstance(model, str | os.PathLike) else extractor.trunk.architecture["trunk"]
-    name = without_credentials(name).partition("#")[0].removeprefix("__main__:")
+    if not isinstance(model, str | os.PathLike):
+        name = short_name(extractor.trunk.architecture["trunk"])
+    elif not is_url(model) and (is_run(path := Path(model).expanduser()) or path.is_file()):
+        name = str(path.absolute())  # the explorer loads it again, from any working directory
+    else:
+        name = short_name(without_credentials(os.fspath(model)))
     return run_extraction(extractor, name, asked, where, by_split=asked.split not in (None, [split]))
 
 
 def extract_features(
     model: Any,
-    data: Any = None,
+    data: Any,
     layers: str | Sequence[str] | None = None,
     out: str | os.PathLike[str] | None = None,
     **settings: Any,
@@ -65,14 +71,13 @@ def extract_features(
         method = _own_method(model, asked, "The features of the layer heads")
         extractor = Extractor(method.trained_trunk, asked.layers, method)
     else:
-        source = model.trained_trunk if isinstance(model, Method) else model
         weights = None if asked.weights == "random" else asked.weights
-        trunk = load_trunk(source, weights, checkpoint=asked.checkpoint, image_size=asked.image_size, seed=asked.seed)
+        trunk = load_trunk(model, weights, checkpoint=asked.checkpoint, image_size=asked.image_size, seed=asked.seed)
         extractor = Extractor(trunk, asked.layers)
     return _extract(extractor, model, asked, where, settings.get("split"))
 
 
-def extract_predictions(run: Any, data: Any = None, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
+def extract_predictions(run: Any, data: Any, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
     "A classifier's `Predictions` for `data`, with the best `top_k` classes. With a list as `split`, a dict of them."
     asked = PredictionExtraction.checked({"data": data, "out": out, **settings})
     where = describe_ranks(asked)
@@ -80,7 +85,7 @@ def extract_predictions(run: Any, data: Any = None, out: str | os.PathLike[str] 
     return _extract(extractor, run, asked, where, settings.get("split"))
 
 
-def extract_clusters(run: Any, data: Any = None, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
+def extract_clusters(run: Any, data: Any, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
     "The `Clusters` that a run's prototypes put `data` in. With a list as `split`, a dict of them."
     asked = Extraction.checked({"data": data, "out": out, **settings})
     where = describe_ranks(asked)

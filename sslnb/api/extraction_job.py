@@ -49,18 +49,24 @@ def _forget_folder(result: Result) -> None:
     if isinstance(result, Clusters) and result.features is not None:
         result.features.path = result.features_path = None
 
-# %% ../../nbs/lib/api/extraction_job.ipynb #339f25ec
+# %% ../../nbs/lib/api/extraction_job.ipynb #4678d598
 def _open_split(asked: Extraction, split: str | None, extractor: Extractor) -> Images:
     data = sample_folder() if asked.data is None else asked.data
     images = open_images(data, split, asked.limit, asked.seed, asked.relocate)
-    images = images.with_value_range(extractor.trunk.value_range)
+    images = images.scaled_as_trained(extractor.trunk.value_range)
     images.check()
     return images
 
 
+def _brief(text: str) -> str:
+    "`text`, which starts with a path or a name, without the working directory or the place of the bundled images."
+    return text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ").removeprefix(f"{Path.cwd()}{os.sep}")
+
+
 def _announce(target: Target, asked: Extraction) -> str:
     source, kind, folder = target.source, target.extractor.result.kind, os.path.relpath(target.folder)
-    line = f"{source['model']} at {source['preprocessing']['size']} px: {source['images']:,} images of {source['data']}"
+    line = f"{_brief(source['model'])} at {source['preprocessing']['size']} px: "
+    line += f"{source['images']:,} image{'s' * (source['images'] > 1)} of {_brief(source['data'])}"
     line += f", into {folder}." if asked.out else "."
     if asked.split is None and source["data"].endswith("(train)") and not isinstance(asked.data, Images):
         line += " That is the training split; split='test', 'val' or 'all' takes others."
@@ -110,7 +116,7 @@ def run_extraction(extractor: Extractor, model: str, asked: Extraction, where: s
     for result in results.values():
         if result.skipped:
             path, reason = next(iter(result.skipped.items()))
-            say(f"Skipped {len(result.skipped):,} unreadable, such as {path}: {reason}. .skipped names them all.")
+            say(f"Unreadable images skipped: {len(result.skipped):,}, such as {_brief(path)} ({reason}). See .skipped.")
         if asked.out is None:
             _forget_folder(result)
     return results if by_split else next(iter(results.values()))

@@ -6,7 +6,6 @@
 __all__ = ['Measure', 'FITTED', 'Job', 'ExtractJob', 'ClusterJob', 'EvaluateJob']
 
 # %% ../../nbs/lib/api/jobs.ipynb #f1de7542
-import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,7 +19,7 @@ from ..distributed.launcher import spans_callers
 from ..extraction.settings import Extraction, FeatureExtraction, Listed, PredictionExtraction
 from ..methods.base import Method
 from ..methods.names import find_method
-from ..results.run import Run
+from ..results.run import Run, is_run
 from ..settings import Compute, Lower, PathText, Source
 from ..training.folder import new_folder
 
@@ -128,10 +127,9 @@ class EvaluateJob(Job, FeatureExtraction, PredictionExtraction):
 
     def choose_measures(self, training: Images | None, scored: Images) -> list[str]:
         "`measures`, or those that the model and the images allow. One that cannot be taken is refused."
-        is_run = isinstance(self.model, str | os.PathLike) and Path(self.model, "run.json").expanduser().is_file()
         can_fit = training is not None and training.labels is not None and scored.labels is not None
         if self.measures is None:
-            method = find_method(Run(self.model).settings["method"]) if is_run else Method
+            method = find_method(Run(self.model).settings["method"]) if is_run(self.model) else Method
             chosen = ["predictions"] * (method.class_scores is not Method.class_scores and self.weights == "pretrained")
             chosen += ["knn", "linear_probe"] if can_fit else ["retrieval"] * (scored.labels is not None)
             return [*chosen, "rankme"]

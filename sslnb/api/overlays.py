@@ -37,9 +37,9 @@ def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Ten
 
 
 def _open(model: Any, data: Any, count: int, image_size: int | None) -> tuple[Trunk, np.ndarray, Tensor]:
-    trunk = load_trunk(getattr(model, "trained_trunk", model), image_size=image_size).cpu()
+    trunk = load_trunk(model, image_size=image_size).cpu()
     images = open_images(sample_folder("photos") if data is None else data, "all", limit=count)
-    images, read = images.with_value_range(trunk.value_range), []
+    images, read = images.scaled_as_trained(trunk.value_range), []
     images.check()
     for row in range(len(images)):
         with suppress(UnreadableImage):

@@ -18,10 +18,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from ..files import read_record
-from ..results.run import Run
+from ..results.run import Run, is_run
 from ..results.status import describe
-from ..widgets.charts import charts, is_attended
+from ..widgets.charts import charts
 from ..widgets.curves import History
+from ..widgets.kernel import current_kernel, is_attended
 
 # %% ../../nbs/lib/api/progress.ipynb #2646aec9
 _Bar = tuple[Callable[[float, str], None], Callable[[str], None]]  # draws the bar; says a notice
@@ -46,7 +47,7 @@ def _notebook_bar(folder: Path) -> Iterator[_Bar]:
     from IPython.display import display
 
     handle = display({"text/plain": ""}, raw=True, display_id=True)
-    curves = _live_curves(Run(folder)) if is_attended() and (folder / "run.json").is_file() else lambda now: ""
+    curves = _live_curves(Run(folder)) if is_attended() and is_run(folder) else lambda now: ""
     shown = (0.0, "")
 
     def show(now: bool) -> None:
@@ -82,10 +83,9 @@ def _terminal_bar() -> Iterator[_Bar]:
 @contextmanager
 def following(folder: Path) -> Iterator[None]:
     "Show the progress and the notices of the job in `folder` for the length of the block."
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     shown: set[str] = set()
     ended = threading.Event()
-    with _notebook_bar(folder) if hasattr(shell, "kernel") else _terminal_bar() as (draw, say):
+    with _notebook_bar(folder) if current_kernel() else _terminal_bar() as (draw, say):
 
         def refresh() -> None:
             with suppress(OSError):

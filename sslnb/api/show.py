@@ -9,16 +9,16 @@ __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours']
 import os
 from collections.abc import Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..references import short_name
 from ..results.features import Features, FeaturesLike
 from ..results.predictions import Predictions
-from ..results.run import Run
+from ..results.run import Run, is_run
 from ..widgets.confusion import confusion
 from ..widgets.curves import COLOURS, PERCENT, History, differences, panels, run_folders, run_names
 from ..widgets.grids import show_nearest
@@ -83,9 +83,8 @@ def show_views(data: Any = None, count: int = 4, **settings: Any) -> Plot:
     from sslnb.settings import Settings, validate
     from sslnb.training.plan import make_plan
 
-    is_run = isinstance(data, str | os.PathLike) and (Path(data).expanduser() / "run.json").is_file()
-    given = (_settings_of(Run(data)) if is_run else {"data": data}) | settings
-    if is_run and not os.path.lexists(given["data"]):
+    given = (_settings_of(Run(data)) if is_run(data) else {"data": data}) | settings
+    if is_run(data) and not os.path.lexists(given["data"]):
         raise FileNotFoundError(f"The run's images, {given['data']}, are not on disk. Use show_views(images, ...).")
     plan = make_plan(validate(Settings, given))
     chosen = np.random.default_rng(plan.settings.seed).permutation(len(plan.images))[:count]
@@ -102,7 +101,7 @@ def show_views(data: Any = None, count: int = 4, **settings: Any) -> Plot:
             pixels = view[row] if view[row].min() >= 0 else (view[row] - view[row].min()) / np.ptp(view[row].numpy())
             tiles.append(((pixels.clamp(0, 1) * 255).round().byte().numpy(), f"{len(pixels)} px"))
         rows.append(("", tiles))
-    method = plan.record["settings"]["method"].partition("#")[0].removeprefix("__main__:")
+    method = short_name(plan.record["settings"]["method"])
     return grid(f"What {method} sees: {len(views)} view{'s' * (len(views) > 1)} of each image in a step", rows, 96)
 
 # %% ../../nbs/lib/api/show.ipynb #885d1e5c

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from ..settings import Group, PathText, Reading, Source, validate
 
-# %% ../../nbs/lib/extraction/settings.ipynb #f1b54dd0
+# %% ../../nbs/lib/extraction/settings.ipynb #07986d98
 def _listed(value: Any) -> Any:
     return [part.strip().strip("'\"") for part in value.strip("[]").split(",")] if isinstance(value, str) else value
 

@@ -49,6 +49,7 @@ def _packed_in(file: Path, paths: Iterable[str]) -> Paths:
 
 
 PER_IMAGE, _MARK = "per_image", ".source.json"
+_WORDS = {"fingerprint": "images", "preprocessing": "preprocessing or image_size"}
 
 
 @dataclass
@@ -81,7 +82,7 @@ class Target:
         if self.per_image and (self.folder / PER_IMAGE).exists() and not (self.folder / PER_IMAGE / _MARK).exists():
             raise FileExistsError(f"{self.folder / PER_IMAGE} was not written by sslnb. Move it, or use another out.")
         # Files that were only touched, edited or moved are still the same request, and their rows are renewed.
-        if other := [name for name in self.differences() or [] if name != "files"]:
+        if other := dict.fromkeys(_WORDS.get(name, name) for name in self.differences() or [] if name != "files"):
             raise FileExistsError(
                 f"{self.folder} holds {self.extractor.result.kind} that differ in: {', '.join(other)}. "
                 "Choose another out, or delete that folder."

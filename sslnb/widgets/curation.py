@@ -7,6 +7,7 @@ __all__ = ['Analyses', 'Curation']
 
 # %% ../../nbs/lib/widgets/curation.ipynb #b4d849a7
 import os
+import reprlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal, Protocol
@@ -102,6 +103,11 @@ class Curation(Live):
         self._busy.pop("Clustering", None)
         self._use(self.known.get(key) or self.edits.load(key, self.result))
 
+    def _need_clusters(self, seen: str | None = None) -> None:
+        "Until k-means ends there is a stand-in, or earlier clusters, which only a click that has `seen` them means."
+        if ("Clustering" in self._busy and seen is None) or self.key not in self.known:
+            raise ValueError("The images are not clustered yet. Try again when they are: in a cell, after .wait().")
+
     def _edit_clusters(self, seen: str | None, **edit: object) -> None:
         if seen not in (None, self.key):
             raise ValueError("The clusters changed before that edit arrived, so it was not made.")
@@ -111,26 +117,35 @@ class Curation(Live):
     @action
     def rename(self, cluster: int, name: str, _seen: str | None = None) -> None:
         "Name a cluster. An empty name takes it back. Clusters with the same name are one class in an export."
-        self._edit_clusters(_seen, do="name", cluster=self.groups.find(cluster), name=" ".join(name.split()))
+        self._need_clusters(_seen)
+        self._edit_clusters(_seen, do="name", cluster=self.groups.find(cluster), name=" ".join(str(name).split()))
 
     @action
     def merge(self, cluster: int, into: int, _seen: str | None = None) -> None:
         "Put the images of `cluster` into another."
+        self._need_clusters(_seen)
         if self.groups.find(cluster) != self.groups.find(into):
             self._edit_clusters(_seen, do="merge", cluster=self.groups.find(cluster), into=self.groups.find(into))
 
     def _edit_rows(self, do: str, rows: Findings | Iterable[int] | None) -> None:
-        chosen = np.arange(len(self.result))[self._rows(self.selection if rows is None else rows)]
+        chosen = self._rows(self.selection if rows is None else rows)
         if len(changed := np.unique(chosen[self.groups.kept[chosen] == (do == "exclude")])):
             self.edits.add({"do": do, "rows": changed.tolist()})
             self._replay()
 
     def _rows(self, rows: Findings | Iterable[int]) -> np.ndarray:
-        if not isinstance(rows, Findings):
-            return np.array(listed := list(rows), None if listed else int)
-        if rows.result is not self.result and not self.result.has_rows_of(rows.result):
-            raise ValueError(f"These {rows.what} are about other images than the ones being explored.")
-        return rows.rows
+        "The row numbers of findings, of a mask, or of numbers that may count from the end."
+        if isinstance(rows, Findings):
+            if rows.result is not self.result and not self.result.has_rows_of(rows.result):
+                raise ValueError(f"These {rows.what} are about other images than the ones being explored.")
+            return rows.rows
+        try:
+            return np.arange(len(self.result))[list(rows)]
+        except (IndexError, TypeError):
+            raise IndexError(
+                f"Images are given as findings, or as a list of row numbers from 0 to {len(self.result) - 1}, "
+                f"and not as {reprlib.repr(rows)}."
+            ) from None
 
     @action
     def exclude(self, rows: Findings | Iterable[int] | None = None) -> None:
@@ -184,6 +199,7 @@ class Curation(Live):
         if not len(rows):
             raise ValueError("There is no image to export. Select or restore some.")
         if labels == "clusters":
+            self._need_clusters()
             names = class_names(self.groups.of_row[rows].tolist(), [*map(self.groups.name, range(self.clusters.k))])
         else:
             names = class_names(self.result.require_labels()[rows], self.result.classes)

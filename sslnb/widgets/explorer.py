@@ -26,7 +26,7 @@ from .groups import SORTS
 from .layout import inside, lay_out
 from .live import action
 from .pictures import Pictures
-from .scene import COLOURINGS, VIEWS, Look, Scene
+from .scene import COLOURINGS, THUMBNAIL, VIEWS, Look, Scene
 
 # %% ../../nbs/lib/widgets/explorer.ipynb #4c5c3b5c
 MOST_COMPARED = 100_000
@@ -53,7 +53,9 @@ class Explorer(Curation):
         return f"<Explorer: {self._scene.headline()}>"
 
     def scene(self) -> dict[str, Any]:
-        return self._scene.parts()
+        parts = self._scene.parts()
+        self.pictures.read_ahead(self.gallery.upcoming, THUMBNAIL)
+        return parts
 
     def still(self) -> str:
         return self._scene.still()
@@ -87,7 +89,7 @@ class Explorer(Curation):
     @action
     def show(self, images: Findings | Iterable[int], _kind: str = "found") -> None:
         "Fill the gallery with findings, such as those of `find_leaks`, or with rows, in the order given."
-        rows = np.arange(len(self.result))[self._rows(images)]
+        rows = self._rows(images)
         found = images if isinstance(images, Findings) else Findings("chosen images", self.result, rows)
         columns: Any = {name: each for name, each in found.columns.items() if isinstance(each, np.ndarray)}
         self._fill(Gallery(_kind, Findings(found.what, self.result, rows, columns), is_ranked=True))
@@ -191,7 +193,7 @@ class Explorer(Curation):
     def inspect(self, row: int | None) -> None:
         "Show one image large, with its nearest neighbours. None closes it."
         self._busy.pop("Finding neighbours", None)
-        self.look.row = row if row is None else range(len(self.result))[row]
+        self.look.row = row if row is None else int(self._rows([row])[0])
         self.look.query = self.look.neighbours = None
         if (analyses := self.analyses) and (chosen := self.look.row) is not None:
             self._later(

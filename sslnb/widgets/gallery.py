@@ -63,6 +63,11 @@ class Gallery:
         return self.shown[self.page * PAGE : (self.page + 1) * PAGE]
 
     @property
+    def upcoming(self) -> list[int]:
+        "The rows of the next page."
+        return self.shown.rows[(self.page + 1) * PAGE :][:PAGE].tolist()
+
+    @property
     def selection(self) -> Findings:
         "The ticked images, or else all."
         return self.shown[np.isin(self.shown.rows, list(self.ticked))] if self.ticked else self.shown

@@ -48,8 +48,8 @@ class Groups:
 
     def find(self, cluster: int) -> int:
         "The group that `cluster` is in."
-        if not 0 <= cluster < self.clusters.k:
-            raise IndexError(f"There is no cluster {cluster}. They are numbered from 0 to {self.clusters.k - 1}.")
+        if cluster not in range(self.clusters.k):
+            raise IndexError(f"There is no cluster {cluster!r}. They are numbered from 0 to {self.clusters.k - 1}.")
         return int(self.merged[cluster])
 
     def typical_first(self, rows: np.ndarray) -> np.ndarray:

@@ -7,6 +7,7 @@ __all__ = ['Pictures']
 
 # %% ../../nbs/lib/widgets/pictures.ipynb #ffbb8507
 import os
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
@@ -115,6 +116,11 @@ class Pictures:
         "Square thumbnails, read several at a time."
         with ThreadPoolExecutor(4 if self.images is None else 1) as readers:  # a user's data set may not be thread-safe
             return list(readers.map(lambda row: self.url(row, side), rows))
+
+    def read_ahead(self, rows: Sequence[int], side: int) -> None:
+        "Start on thumbnails that will be asked for soon."
+        if self.images is None:
+            threading.Thread(target=lambda: [self.url(row, side) for row in rows], daemon=True).start()
 
     def caption(self, row: int) -> str:
         "The image's label, or else its file name."

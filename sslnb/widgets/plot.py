@@ -56,7 +56,8 @@ def grid(title: str, rows: Sequence[tuple[str, Sequence[Tile]]], side: int = 88)
                 sheet.paste("#e4e4e4", (x, y, x + side, y + side))
                 axes.text(x + side / 2, y + side / 2, "unreadable", ha="center", va="center", size=7.5, **ink)
             else:
-                sheet.paste(ImageOps.fit(Image.fromarray(pixels), (side, side)), (x, y))
+                how = Image.Resampling.NEAREST if 2 * min(pixels.shape[:2]) <= side else Image.Resampling.BICUBIC
+                sheet.paste(ImageOps.fit(Image.fromarray(pixels), (side, side), how), (x, y))
             axes.text(x + side / 2, y + side + 2, shortened(caption, side // 6), ha="center", va="top", size=7.5, **ink)
     axes.imshow(sheet, interpolation="none")
     axes.set_axis_off()

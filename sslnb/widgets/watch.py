@@ -12,11 +12,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..results.run import Run
+from ..results.run import Run, is_run
 from ..results.status import describe
 from ..results.summary import summary_html
-from .charts import charts, is_attended
+from .charts import charts
 from .curves import COLOURS, History, differences, run_names
+from .kernel import is_attended
 from .live import Live, action
 
 # %% ../../nbs/lib/widgets/watch.ipynb #2f98e77a
@@ -35,7 +36,7 @@ class Watch(Live):
 
     @property
     def runs(self) -> list[Run]:
-        started = [folder for folder in self.folders if (folder / "run.json").is_file()]
+        started = filter(is_run, self.folders)
         self._histories = {folder: self._histories.get(folder) or History(Run(folder)) for folder in started}
         return [history.run for history in self._histories.values()]
 
