@@ -8,7 +8,7 @@ __all__ = ['Lower', 'Structured', 'PathText', 'Source', 'Several', 'Options', 'M
 
 # %% ../nbs/lib/settings.ipynb #a0b93f3c
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
@@ -54,9 +54,22 @@ Options = Annotated[dict[str, Any], Structured]
 Model = TypeVar("Model", bound=BaseModel)
 
 
+_ELSEWHERE = {  # what other libraries call our settings
+    **dict.fromkeys(["model", "backbone", "arch", "encoder"], "trunk"),
+    **dict.fromkeys(["output", "out_dir", "output_dir"], "out"),
+    **{"learning_rate": "lr", "devices": "gpus", "num_workers": "workers", "pretrained": "weights"},
+}
+
+
+def _misnamed(what: str, name: str, valid: Collection[str]) -> str:
+    if (ours := _ELSEWHERE.get(name)) in valid:
+        return f"There is no {what} {name!r}. Did you mean {ours!r}?"
+    return unknown(what, name, valid)
+
+
 def validate(model: type[Model], values: Mapping[str, Any], what: str = "setting", nulls: bool = False) -> Model:
     "`values` as a `model`, or a ValueError that names each mistake. With `nulls`, None is a value."
-    problems = [unknown(what, name, model.model_fields) for name in values if name not in model.model_fields]
+    problems = [_misnamed(what, name, model.model_fields) for name in values if name not in model.model_fields]
     given = {
         name: value
         for name, value in values.items()

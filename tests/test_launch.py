@@ -8,6 +8,7 @@ import sys
 import threading
 from contextlib import ExitStack
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -49,6 +50,14 @@ def test_ranks_print_return_and_share_batch_norm_in_groups(capsys):
         torch.testing.assert_close(torch.cat([result[scope] for result in results]), expected, atol=1e-4, rtol=1e-4)
     output = capsys.readouterr().out
     assert output.startswith("Running on 4 CPU ranks over gloo") and "[rank 3] hello from 3" in output
+
+
+def test_ranks_on_one_machine_open_no_port_to_others():
+    def listening():
+        family = [psutil.Process(), psutil.Process().parent()]  # the rank and its agent
+        return {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
+
+    assert set().union(*sslnb.launch(listening, gpus=2, device="cpu")) <= {"127.0.0.1", "::1"}
 
 
 def test_one_failing_rank_ends_the_ones_that_wait_for_it():

@@ -168,7 +168,7 @@ def test_the_cache_is_never_stale(folder):
 
 
 def test_builders_share_the_work_and_pick_up_after_a_killed_one(folder, monkeypatch):
-    images, decoded, read = sslnb.open_images(folder), [], Decoded.get
+    images, decoded, read = sslnb.open_images(folder), [], Decoded.read
 
     def die_halfway(done):
         if done > 0.5:
@@ -178,7 +178,7 @@ def test_builders_share_the_work_and_pick_up_after_a_killed_one(folder, monkeypa
         cached(Decoded(images, 16), on_progress=die_halfway)
     (sslnb.list_cache()[0]["path"] / "7.u8").write_bytes(b"pixels without their record")
     monkeypatch.setattr(Decoded, "estimate_bytes", lambda self: 1)
-    monkeypatch.setattr(Decoded, "get", lambda self, row: decoded.append(row) or read(self, row))
+    monkeypatch.setattr(Decoded, "read", lambda self, row: decoded.append(row) or read(self, row))
     builders = [threading.Thread(target=cached, args=[Decoded(images, 16)]) for _ in range(3)]
     [builder.start() for builder in builders], [builder.join() for builder in builders]
     from_cache = contents(cached(Decoded(images, 16)))

@@ -256,6 +256,38 @@ def test_no_out_means_a_new_folder_and_other_peoples_files_are_safe(tiny, tmp_pa
     (tmp_path / "theirs/checkpoints").mkdir(parents=True)
     with pytest.raises(FileExistsError, match="already holds checkpoints"):
         sslnb.train(**tiny | {"out": "theirs"})
+    for out, message in [("runs", "is not a run"), (tiny["data"], "is the folder of the images")]:
+        with pytest.raises((FileExistsError, ValueError), match=message):
+            sslnb.train(**tiny | {"out": out})
+
+
+def test_a_finished_run_keeps_its_metrics_after_its_checkpoints_are_deleted(tiny):
+    run = sslnb.train(**tiny)
+    rows = run.metrics
+    shutil.rmtree(run.path / "checkpoints")
+    with pytest.raises(ValueError, match="seed was 0, and is now 1"):
+        sslnb.train(**tiny, seed=1)
+    assert run.metrics == rows
+
+
+def test_val_data_inside_data_leaves_the_training_set(tiny):
+    inside = f"{tiny['data']}/train/down"
+    with pytest.warns(UserWarning, match="Not training on the 36"):
+        assert sslnb.train(**tiny, val_data=inside).read("run")["contents"]["data"]["images"] == 36
+
+
+def test_arrays_in_memory_are_not_taken_for_each_other(tiny):
+    data, held_out = np.random.default_rng(0).integers(256, size=(2, 24, 16, 16, 3), dtype=np.uint8)
+    record = sslnb.train(**tiny | {"data": data}, val_data=held_out[:8]).read("run")
+    assert (record["contents"]["data"]["images"], record["evaluated_on"]) == (24, "val")
+
+
+def test_dropout_does_not_depend_on_the_workers(tiny, tmp_path):
+    def net():
+        return nn.Sequential(nn.Conv2d(3, 8, 4, 4), nn.Dropout(0.5))
+
+    settings = tiny | {"trunk": net, "trunk_args": {}, "image_size": 80, "steps": 2, "eval_every": 0}
+    assert_same_run(*(sslnb.train(**settings | {"out": tmp_path / str(count)}, workers=count) for count in (0, 1)))
 
 
 def test_starting_from_weights_takes_only_the_weights(tiny, tmp_path):
@@ -274,7 +306,8 @@ def test_starting_from_weights_takes_only_the_weights(tiny, tmp_path):
         ({"method_args": {"temperature": 0}}, "greater than 0"),
         ({"trunk": "resnet_18", "trunk_args": {}}, "resnet18"),
         ({"batch_size": 256}, "holds 72 images. Use batch_size=64 or less"),
-        ({"batch_size": 4, "gpus": 8}, "an image for each"),
+        ({"batch_size": 4, "gpus": 8}, "one for each of the ranks"),
+        ({"backbone": "resnet18"}, "Did you mean 'trunk'"),
         ({"accumulate": 3}, "does not divide"),
         ({"sync_bn": 3, "gpus": 4}, "does not divide the 4 ranks"),
         ({"lr": 1, "base_lr": 1}, "Give one of them"),

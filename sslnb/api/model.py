@@ -9,7 +9,7 @@ __all__ = ['load_model']
 import os
 from typing import Any
 
-from ..data.transforms import generators_kept
+from ..data.seeding import generators_kept
 from ..methods.base import Method, Task
 from ..methods.names import find_method
 from ..models.build import build_trunk, trunk_from_spec

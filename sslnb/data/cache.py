@@ -35,10 +35,14 @@ class Decoded:
         self.images, self.side = images, side
         self.skipped: dict[str, str] = {}
 
+    def read(self, index: int) -> np.ndarray:
+        "uint8 H×W×3, or `UnreadableImage`."
+        return self.images.read(index, self.side)
+
     def get(self, index: int) -> np.ndarray | None:
-        "uint8 H×W×3, or None for an unreadable image."
+        "The same, with None for an unreadable image."
         try:
-            return self.images.read(index, self.side)
+            return self.read(index)
         except UnreadableImage as error:
             self.skipped[error.path] = error.reason
             return None
@@ -62,21 +66,21 @@ class Cached(Decoded):
         super().__init__(images, side)
         self.folder, parts = folder, []
         for chunk in range(_count_chunks(images)):
-            record = read_record(folder / f"{chunk}.json", "cache")
-            self.skipped |= record["skipped"]
-            shapes = np.array(record["shapes"])
+            shapes = np.array(read_record(folder / f"{chunk}.json", "cache")["shapes"])
             sizes = 3 * shapes.prod(1)
             parts.append(np.column_stack([np.full(len(sizes), chunk), sizes.cumsum() - sizes, shapes]))
         self.index = np.concatenate(parts)  # chunk, offset, height, width
+        for row in np.flatnonzero(self.index[:, 2] == 0).tolist():
+            self.get(row)  # what could not be read then is tried again: the fault may have passed
 
-    def get(self, index: int) -> np.ndarray | None:
+    def read(self, index: int) -> np.ndarray:
         chunk, offset, height, width = self.index[index].tolist()
         pixels = np.empty((height, width, 3), np.uint8)
         with suppress(OSError), open(f"{self.folder}/{chunk}.u8", "rb", buffering=0) as file:  # noqa: PTH123
             file.seek(offset)
             if height and file.readinto(pixels.data) == pixels.size:
                 return pixels
-        return super().get(index)  # unreadable, or the cache was cleared under us
+        return super().read(index)  # unreadable, or the cache was cleared under us
 
 
 def _count_chunks(images: Images) -> int:
@@ -85,14 +89,13 @@ def _count_chunks(images: Images) -> int:
 
 def _write_chunk(source: Decoded, folder: Path, chunk: int, pool: ThreadPoolExecutor) -> None:
     rows, shapes = range(len(source.images))[chunk * _CHUNK :][:_CHUNK], []
-    source = Decoded(source.images, source.side)
     batches = [rows[start : start + 16] for start in range(0, len(rows), 16)]
     with atomic_write(folder / f"{chunk}.u8") as file:
         for batch in pool.map(lambda batch: [source.get(row) for row in batch], batches):
             for pixels in batch:
                 shapes.append((0, 0) if pixels is None else pixels.shape[:2])
                 file.write(b"" if pixels is None else pixels.data)
-    write_record(folder / f"{chunk}.json", "cache", {"shapes": shapes, "skipped": source.skipped})
+    write_record(folder / f"{chunk}.json", "cache", {"shapes": shapes})
 
 # %% ../../nbs/lib/data/cache.ipynb #d2f3dd73
 def _fill(source: Decoded, folder: Path, threads: int, on_progress: Callable[[float], object]) -> None:

@@ -18,7 +18,8 @@ from .crops import CROP_DRAWS, crop_boxes, cut, cut_batch
 from .devices import upload
 from .images import Images, require_mostly_readable
 from .sampler import Draw, Stream
-from .transforms import OwnViews, generators_kept, seed_generators
+from .seeding import generators_kept, seed_generators
+from .transforms import OwnViews
 from .views import View
 
 # %% ../../nbs/lib/data/cutters.ipynb #bb6bb5c2

@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 import cloudpickle
+import torch
 from torch.utils.data import DataLoader, Dataset
 
 from .devices import Prefetched
@@ -102,6 +103,7 @@ def load(
                 pin_memory=world.device.type == "cuda",
                 worker_init_fn=partial(_prepare_worker, os.getpid()),
                 multiprocessing_context=start_method,
+                generator=torch.Generator(),  # or it would draw from the one that dropout uses
             )
         )
     try:

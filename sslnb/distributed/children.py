@@ -7,7 +7,6 @@ __all__ = ['GRACE_S', 'command', 'run_agent', 'run_rank']
 
 # %% ../../nbs/lib/distributed/children.ipynb #4adc72b1
 import faulthandler
-import json
 import os
 import pickle
 import re
@@ -17,6 +16,7 @@ import sys
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import cloudpickle
@@ -44,6 +44,7 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
     options: dict[str, object] = {"join_timeout": round(compute.timeout_s), "read_timeout": round(compute.timeout_s)}
     if compute.nodes == 1 or compute.rendezvous is None:
         host, port = "127.0.0.1", 0
+        options["store_type"] = "file"  # torch's TCP store listens on every interface, and trusts whoever connects
     elif address := as_address(compute.rendezvous):
         host, port = address
     else:
@@ -52,7 +53,7 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
     on_loopback = compute.nodes == 1 or bool(re.fullmatch(r"localhost|127\.[\d.]+", host))
     if on_loopback and sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    if compute.restarts:  # restarted ranks must not find the addresses of their predecessors
+    if compute.restarts or not port:  # restarted ranks must not find the addresses of their predecessors
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(GRACE_S)
     config = LaunchConfig(
@@ -61,7 +62,7 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
         nproc_per_node=compute.gpus,
         run_id="sslnb",
         rdzv_backend="c10d",
-        rdzv_endpoint=f"{host}:{port}",
+        rdzv_endpoint=f"{host}:{port}" if port else str(folder / "agent.store"),
         rdzv_configs=options,
         local_addr="127.0.0.1" if on_loopback else None,
         max_restarts=compute.restarts,
@@ -99,7 +100,10 @@ def _call(folder: Path, compute: Compute, stoppable: bool, stack: ExitStack) -> 
     from sslnb.distributed.world import enter_world
 
     function, arguments = pickle.loads((folder / "call.pickle").read_bytes())
-    world = stack.enter_context(enter_world(compute, find_place()))
+    place = find_place()
+    if place and compute.nodes == 1:
+        place = replace(place, store_file=folder / f"ranks-{os.environ['TORCHELASTIC_RESTART_COUNT']}.store")
+    world = stack.enter_context(enter_world(compute, place))
     if stoppable:
         stop_files.append(folder / "stop")
         stack.enter_context(deferred_signals(deliver=False))
@@ -128,8 +132,7 @@ def run_rank() -> None:
         summary = without_credentials(f"{type(error).__name__}: {error}")
         trace = without_credentials(traceback.format_exc())
         report = {"rank": int(rank), "time": time.time(), "summary": summary, "traceback": trace}
-        with atomic_write(folder / f"{rank}.error", durable=False) as file:
-            file.write(json.dumps(report).encode())
+        write_record(folder / f"{rank}.error", "error", report, durable=False)
         with suppress(OSError):
             sys.stderr.write(trace)
         os._exit(1)

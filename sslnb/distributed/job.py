@@ -6,7 +6,6 @@
 __all__ = ['RankError', 'explain', 'Job']
 
 # %% ../../nbs/lib/distributed/job.ipynb #7af440eb
-import json
 import os
 import pickle
 import re
@@ -154,7 +153,7 @@ class Job:
             if echo != "none":
                 self._echo(echo == "all")
             return [pickle.loads(result) for result in pickle.loads(results.read_bytes())]
-        errors = [json.loads(path.read_bytes()) for path in self.folder.glob("[0-9]*.error")]
+        errors = [read_record(path, "error") for path in self.folder.glob("[0-9]*.error")]
         agent = read_record(gave_up, "error") if gave_up.exists() else {}
         ranks = [int(path.stem) for path in self.folder.glob("*.pid")]
         raise RankError(explain(errors, agent, ranks, self.compute))

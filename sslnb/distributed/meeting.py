@@ -37,6 +37,7 @@ class Place:
     rank: int
     size: int
     local_rank: int
+    store_file: Path | None = None  # where the ranks meet, if they are all on this machine
 
 
 def find_place(environ: Mapping[str, str] = os.environ) -> Place | None:
@@ -92,6 +93,8 @@ def address_from_file(path: Path) -> Iterator[tuple[str, int]]:
 def join_store(place: Place, compute: Compute) -> dist.Store:
     "The store through which the ranks of `place`'s job set up their connections."
     timeout = timedelta(seconds=compute.timeout_s)
+    if place.store_file:
+        return dist.FileStore(str(place.store_file))
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         return next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))[0]
     if compute.rendezvous is None:

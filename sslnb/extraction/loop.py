@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..data.plain import plain_batches
-from ..data.transforms import generators_kept
+from ..data.seeding import generators_kept
 from ..distributed.hardware import batch_fits, compute_dtype, tuned
 from ..distributed.lifetime import stop_requested
 from ..distributed.world import World, current_world

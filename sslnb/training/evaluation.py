@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from ..analysis.knn import count_hits, knn_accuracy
 from ..analysis.rank import rankme
+from ..data.cache import Decoded, cached
 from ..data.cutters import labels_of
 from ..data.images import Images
 from ..data.loader import TrainLoader
@@ -30,7 +31,7 @@ from .trainer import DIVERGED, Trainer
 # %% ../../nbs/lib/training/evaluation.ipynb #68d81cf5
 log = logging.getLogger("sslnb")
 KNN_K = 20
-_LOSS_IMAGES, _KEPT_BYTES = 1024, 2**29
+_LOSS_IMAGES, _KEPT_BYTES, _WORTH_CACHING = 1024, 2**29, 256
 
 
 def spread(features: np.ndarray) -> float:
@@ -74,12 +75,19 @@ class _Encoder:
         self.images = images
         self.kept: list[PlainBatch] | None = None
 
+    def _source(self, trainer: Trainer) -> Images | Decoded:
+        "Decoding is most of a small model's evaluation, so it gets its images as it does for training."
+        if not trainer.loader.resident:
+            return self.images
+        source = Decoded(self.images, trainer.loader.source.side)
+        return cached(source) if trainer.settings.cache and len(self.images) >= _WORTH_CACHING else source
+
     def __call__(self, trainer: Trainer) -> Encoded:
         world, trunk = trainer.world, trainer.method.trained_trunk
         share = world.share(len(self.images))
         size = max(16, trainer.batch_size // trainer.settings.accumulate // world.size)
         batches: Iterable[PlainBatch] = self.kept or plain_batches(
-            self.images, exactly_once(share, size), trunk.preprocessing, trainer.settings, world
+            self._source(trainer), exactly_once(share, size), trunk.preprocessing, trainer.settings, world
         )
         if not self.kept and 3 * trunk.preprocessing.size**2 * (share.stop - share.start) <= _KEPT_BYTES:
             batches = self.kept = list(batches)

@@ -62,6 +62,7 @@ def earlier_record(folder: Path) -> dict[str, Any] | None:
     if (folder / "run.json").exists():
         return read_record(folder / "run.json", "run")
     in_the_way = [name for name in (*_OURS, "manifest.json") if (folder / name).exists()]
+    in_the_way += [f"{inner.name}/" for inner in folder.glob("[!.]*") if inner.is_dir()]
     if (in_the_way and not (folder / "run.json").exists()) or folder.is_file():
         what = "is a file" if folder.is_file() else f"is not a run, and already holds {in_the_way[0]}"
         raise FileExistsError(f"out={folder} {what}. Choose another folder.")
@@ -111,7 +112,8 @@ def take_folder(folder: Path, record: Mapping[str, Any], shared: bool, stack: Ex
         _refuse_differences(folder, record)
         return Run(folder), False
     steps = checkpoint_steps(folder)
-    if steps or checkpoint_path(folder, "best").exists():
+    was_finished = (folder / "run.json").exists() and Run(folder).read("status").get("status") == "finished"
+    if steps or was_finished or checkpoint_path(folder, "best").exists():
         _refuse_differences(folder, record)
     else:
         for name in ("baseline.json", "skipped.json", "metrics.jsonl"):

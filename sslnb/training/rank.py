@@ -17,8 +17,7 @@ from typing import Any
 
 import torch
 
-from ..data.loader import TrainLoader
-from ..data.transforms import generators_kept
+from ..data.seeding import generators_kept
 from ..distributed.hardware import batch_fits, compute_dtype, tuned
 from ..distributed.world import World, current_world
 from ..references import without_credentials
@@ -27,10 +26,11 @@ from ..results.run import Run
 from ..results.status import Status, logging_to
 from .callback import Callback
 from .evaluation import Evaluation
-from .logs import Metrics, Progress, Skipped, TensorBoard, is_asked_to_stop
+from .logs import Metrics, TensorBoard
 from .monitor import BestCheckpoint, EarlyStopping
 from .plan import Plan
 from .probe import OnlineProbe
+from .progress import Progress, Skipped, is_asked_to_stop
 from .saving import Checkpoints, resume
 from .trainer import Trainer
 
@@ -83,12 +83,9 @@ def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
             world.any([True])  # a machine with a cold cache is not hung, however long the others wait for it
             heard_at = time.monotonic()
 
-    settings, method, loader = plan.settings, plan.method, None
-    prepared, passes = method.trunk.preprocessing, plan.record["steps"] * (settings.batch_size or 0) / len(plan.images)
+    settings, loader = plan.settings, None
     with suppress(_StoppedEarly):
-        loader = TrainLoader(
-            plan.images, method.views(), settings, world, prepared.mean, prepared.std, passes, on_progress
-        )
+        loader = plan.loader(world, on_progress)
     while world.any([False])[0]:
         pass
     if world.any([loader is None])[0] or loader is None:

@@ -46,13 +46,15 @@ def fit_batch(settings: Settings, default: int, images: Images, ranks: int) -> i
     batch_size = settings.batch_size or max(1, min(default, fitting) // passes) * passes
     if count < 2 or batch_size > count:
         remedy = f"Use batch_size={fitting} or less." if count > 1 else "Training needs at least two."
-        raise ValueError(f"batch_size={batch_size}, but {images.description} holds {count} images. {remedy}")
+        raise ValueError(
+            f"batch_size={batch_size}, but {images.description} holds {count} image{'s' * (count != 1)}. {remedy}"
+        )
     if batch_size % passes:
         raise ValueError(f"accumulate={passes} does not divide batch_size={batch_size}. Choose a divisor.")
     if batch_size // passes < max(2, ranks):
         raise ValueError(
-            f"batch_size={batch_size} gives {batch_size // passes} images a pass, for {ranks} ranks. The batch is "
-            "shared among all ranks: it needs an image for each, and at least two. Raise it, or use fewer ranks."
+            f"batch_size={batch_size} gives {batch_size // passes} a pass, and a pass needs {max(2, ranks)} images: "
+            "one for each of the ranks, and at least two. Raise it" + ", or use fewer ranks" * (ranks > 2) + "."
         )
     return batch_size
 

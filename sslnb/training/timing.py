@@ -18,7 +18,7 @@ import torch
 from ..data.batch import Batch
 from ..data.loader import TrainLoader
 from ..data.sampler import TrainSampler
-from ..data.transforms import generators_kept
+from ..data.seeding import generators_kept
 from ..data.workers import workers_that_fit
 from ..distributed.hardware import tuned
 from ..distributed.world import World, current_world
@@ -61,11 +61,10 @@ def _try_loader(loader: TrainLoader, sampler: TrainSampler, rounds: int, round_s
 
 def time_plan(plan: Plan, try_workers: Sequence[int] | None, rounds: int, round_s: float) -> dict:
     "On a rank: the seconds to `prepare` the data, the `trials`, the `workers` of a run, and the `model`'s images/s."
-    world, settings, prepared = current_world(), plan.settings, plan.method.trunk.preprocessing
+    world, settings = current_world(), plan.settings
     batch_size, started = plan.record["settings"]["batch_size"], time.perf_counter()
-    passes = plan.record["steps"] * batch_size / len(plan.images)
     with tuned(world.device, precision=settings.precision), generators_kept():
-        loader = TrainLoader(plan.images, plan.method.views(), settings, world, prepared.mean, prepared.std, passes)
+        loader = plan.loader(world)
         prepare_s, usual = (
             time.perf_counter() - started,
             min(world.collect(loader.count_workers(batch_size // settings.accumulate))),

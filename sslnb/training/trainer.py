@@ -22,7 +22,7 @@ from ..data.batch import Batch
 from ..data.devices import map_tensors
 from ..data.loader import TrainLoader
 from ..data.sampler import Stream, TrainSampler
-from ..data.transforms import seed_generators
+from ..data.seeding import seed_generators
 from ..distributed.batchnorm import synchronise_batch_norm
 from ..distributed.hardware import autocast, compute_dtype
 from ..distributed.world import World
@@ -56,6 +56,7 @@ class Objective(nn.Module):
 
 # %% ../../nbs/lib/training/trainer.ipynb #b2914c7f
 ACTIONS = ("evaluate", "log", "checkpoint", "stop", "finish")
+DIVERGED = "The last checkpoint is from before that. Lower lr, or set clip_grad; under fp16, try bf16 or fp32."
 
 
 class Trainer:
@@ -83,6 +84,8 @@ class Trainer:
         self.objective = Objective(self.method, device, self.dtype)
         self.model: nn.Module = self.objective
         if world.size > 1:
+            for buffer in self.method.buffers():  # DDP makes the parameters agree, but then not these
+                torch.distributed.broadcast(buffer, 0)
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*broadcast_buffers")  # its successor is not in older torch
                 self.model = DistributedDataParallel(
@@ -219,6 +222,3 @@ class Trainer:
         self._backward(self.loader.finish(self.loader.cutter(next(iter(self._sampler(0, 1))))), is_last=True)
         self.optimiser.zero_grad()
         self.method.logged.clear()
-
-
-DIVERGED = "The last checkpoint is from before that. Lower lr, or set clip_grad; under fp16, try bf16 or fp32."
