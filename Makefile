@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALLED := .venv/.installed
 
-.PHONY: demo lab test quick lint export drift
+.PHONY: demo lab test quick lint export drift bench bench-gpu
 
 $(INSTALLED): pyproject.toml settings.ini
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -25,6 +25,14 @@ test: $(INSTALLED)  ## Every test, then every source notebook and tutorial
 
 quick: $(INSTALLED)  ## The tests that start no other process
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 -m 'not slow'
+
+# DATA holds cifar10/ and flowers/. ARGS goes to benchmarks/suite.py, as in ARGS='--only training'.
+DATA ?= data
+bench: $(INSTALLED)  ## Every feature beside its fastest peer, on the CPU
+	@$(BIN)/python benchmarks/suite.py cpu $(DATA) $(ARGS)
+
+bench-gpu: $(INSTALLED)  ## The gpu tests and the GPU table, in ten minutes
+	@$(BIN)/python benchmarks/suite.py gpu $(DATA) $(ARGS)
 
 lint: $(INSTALLED) drift
 	$(BIN)/ruff check

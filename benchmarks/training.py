@@ -1,135 +1,81 @@
-"""SimCLR with ResNet-18 on CIFAR-10: sslnb beside lightly, with the same recipe.
+"""Images a second and peak memory in training: sslnb beside lightly, and beside its own step on ready tensors.
 
-    python benchmarks/training.py CIFAR10_FOLDER [--rounds 3] [--steps 20] [--epochs 5]
+    python benchmarks/training.py CIFAR10_FOLDER PHOTOS_FOLDER [--only 0 2]
 
-The recipe: stock stem; head 512-512-128 with batch norm; temperature 0.5; batch 256; SGD at 0.12, momentum 0.9, decay
-5e-4, cosine, no warm-up; crop 0.08 to 1, flip, jitter 0.4/0.4/0.4/0.1 with p 0.8, grey 0.2, no blur.
-
-Contenders take turns, each in a fresh process, and the first steps are not timed. Then sslnb trains for --epochs from a
-cold cache, and is scored by kNN (k 200, temperature 0.1) on the test set.
+Each folder holds train/, with a folder for each class. workloads.py has the recipes. The first steps are not timed.
+Memory is the host's: the peak of the training process, plus its workers' own.
 """
 
-import argparse
-import itertools
-import multiprocessing
-import os
-import statistics
 import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
-import torch
+from contest import DEVICE, header, now, parser_for, peak_gb, row, take_turns
+from workloads import WORKLOADS
 
 import sslnb
 
-WARM_UP, BATCH = 4, 256
-RECIPE = {
-    "trunk": "resnet18",
-    "stem": "stock",
-    "image_size": 32,
-    "batch_size": BATCH,
-    "method_args": {"temperature": 0.5, "hidden": 512, "dim": 128},
-    "optimizer": "sgd",
-    "lr": 0.12,
-    "weight_decay": 5e-4,
-    "warmup": 0,
-}
+
+def time_lightly(work, folder, tuned):
+    import peer
+
+    for step, _ in enumerate(peer.train(work, folder, work.warm_up + work.steps, tuned), 1):
+        if step == work.warm_up:
+            started = now()
+        if step == work.warm_up + work.steps:
+            return {"rate": work.steps * work.batch / (now() - started), "memory": peak_gb()}
 
 
-def now():
-    if torch.cuda.is_available():
-        torch.cuda.synchronize()
-    return time.perf_counter()
-
-
-def time_lightly(folder, steps, tuned):
-    import torchvision
-    from lightly.data import LightlyDataset
-    from lightly.loss import NTXentLoss
-    from lightly.models.modules import SimCLRProjectionHead
-    from lightly.transforms import SimCLRTransform
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    layout = torch.channels_last if tuned else torch.contiguous_format
-    trunk = torchvision.models.resnet18()
-    trunk.fc = SimCLRProjectionHead(512, 512, 128)
-    model, criterion = trunk.to(device, memory_format=layout), NTXentLoss(temperature=0.5)
-    optimiser = torch.optim.SGD(model.parameters(), 0.12, momentum=0.9, weight_decay=5e-4)
-    images = LightlyDataset(str(folder / "train"), SimCLRTransform(input_size=32, cj_strength=0.5, gaussian_blur=0))
-    loader = torch.utils.data.DataLoader(
-        images, BATCH, shuffle=True, drop_last=True, num_workers=min(8, os.cpu_count())
-    )
-    ends = []
-    for views, _, _ in itertools.islice(loader, WARM_UP + steps):
-        with torch.autocast(device, torch.bfloat16, enabled=tuned):
-            outputs = [model(view.to(device, memory_format=layout)) for view in views]
-        optimiser.zero_grad()
-        criterion(*(output.float() for output in outputs)).backward()
-        optimiser.step()
-        ends.append(now())
-    return steps * BATCH / (ends[-1] - ends[WARM_UP - 1])
-
-
-def time_sslnb(folder, steps):
-    ends = {}
+def time_sslnb(work, folder):
+    figures = {}
 
     class Clock(sslnb.Callback):
         def on_step_end(self, trainer):
-            if trainer.step in (WARM_UP, WARM_UP + steps):
-                ends[trainer.step] = now()
+            if trainer.step == work.warm_up:
+                self.started = now()
+            if trainer.step == work.warm_up + work.steps:
+                figures.update(rate=work.steps * work.batch / (now() - self.started), memory=peak_gb())
+                # The ceiling: the same number of the same steps, on one ready batch, with no callbacks.
+                callbacks, trainer.callbacks, started = trainer.callbacks, [], now()
+                for _ in range(work.steps):
+                    trainer.update(iter([trainer.batch]))
+                figures["ceiling"] = work.steps * work.batch / (now() - started)
+                trainer.callbacks = callbacks
+                trainer.request("finish")
 
-    with tempfile.TemporaryDirectory() as out:
-        sslnb.train(folder, **RECIPE, steps=WARM_UP + steps, eval_every=0, callbacks=[Clock], out=out)
-    return steps * BATCH / (ends[WARM_UP + steps] - ends[WARM_UP])
-
-
-def time_ceiling(folder, steps):
-    return sslnb.benchmark_data(folder, **RECIPE, rounds=1, round_s=steps / 4).model
-
-
-def learn(folder, epochs):
-    with tempfile.TemporaryDirectory() as scratch:
-        os.environ["SSLNB_CACHE"] = scratch
-        started = time.perf_counter()
-        run = sslnb.train(folder, **RECIPE, epochs=epochs, eval_every=0, out=Path(scratch, "run"))
-        seconds, features = time.perf_counter() - started, sslnb.extract_features(run, folder, split=["train", "test"])
-        return run.progress["step"] * BATCH / seconds, seconds, sslnb.knn(features["train"], features["test"]).top1
+    with tempfile.TemporaryDirectory() as out:  # the start of a long run, so that it prepares as one would
+        sslnb.train(folder, **work.settings, steps=10**6, callbacks=[Clock], out=out)
+    return figures
 
 
-def in_fresh_process(function, *arguments):
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), initializer=multiprocessing.set_start_method, initargs=(None, True)
-    ) as pool:
-        return pool.submit(function, *arguments).result()
+def number(rate):
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path)
-    for name, default in {"rounds": 3, "steps": 20, "epochs": 5}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
+    parser = parser_for(__doc__)
+    parser.add_argument("cifar10", type=Path)
+    parser.add_argument("photos", type=Path)
+    parser.add_argument("--table", choices=WORKLOADS, default=DEVICE, help="whose workloads; default: this device's")
+    parser.add_argument("--only", type=int, nargs="+", help="the rows to run, from 0")
     args = parser.parse_args()
-    contenders = {
-        "lightly, as documented": (time_lightly, False),
-        "lightly, with bf16 and channels-last": (time_lightly, True),
-        "sslnb": (time_sslnb,),
-        "sslnb's step on ready tensors": (time_ceiling,),
-    }
-    rates = {name: [] for name in contenders}
-    for _, (name, (function, *more)) in itertools.product(range(args.rounds), contenders.items()):
-        rates[name].append(in_fresh_process(function, args.folder, args.steps, *more))
-    peer = statistics.median(rates["lightly, as documented"])
-    print("| | images/s | rounds | against lightly |\n| --- | --- | --- | --- |")
-    for name, rounds in rates.items():
-        rate = statistics.median(rounds)
-        print(
-            f"| {name} | {rate:.0f} | {', '.join(f'{each:.0f}' for each in rounds)} | {rate / peer:.2f}x |", flush=True
-        )
-    if args.epochs:
-        rate, seconds, top1 = in_fresh_process(learn, args.folder, args.epochs)
-        print(
-            f"\n{args.epochs} epochs: {seconds:.0f} s in all, {rate:.0f} images/s ({rate / peer:.2f}x), kNN {top1:.1%}."
+    works = [work for place, work in enumerate(WORKLOADS[args.table]) if not args.only or place in args.only]
+    rates = ["lightly", "lightly, tuned", "sslnb", "ceiling"]
+    header("images/s", *rates, "against lightly", "against tuned", "of the ceiling", "GB, lightly", "GB, sslnb")
+    for work in works:
+        given = work.toy() if args.toy else work, args.cifar10 if work.size == 32 else args.photos
+        contenders = {
+            "documented": partial(time_lightly, *given, tuned=False),
+            "tuned": partial(time_lightly, *given, tuned=True),
+            "sslnb": partial(time_sslnb, *given),
+        }
+        documented, tuned, ours = take_turns(contenders, args.rounds).values()
+        row(
+            given[0],
+            *map(number, (documented["rate"], tuned["rate"], ours["rate"], ours["ceiling"])),
+            *(f"{ours['rate'] / peer['rate']:.2f}x" for peer in (documented, tuned)),
+            f"{ours['rate'] / ours['ceiling']:.0%}",
+            *(f"{each['memory']:.2f}" for each in (documented, ours)),
         )
 
 

@@ -1,0 +1,106 @@
+"""Every benchmark of one table, one after another, as a Markdown report.
+
+    python benchmarks/suite.py cpu DATA [--only training analysis]
+    python benchmarks/suite.py gpu DATA
+
+DATA holds cifar10/ and flowers/, each with train/ and test/, and in those a folder of JPEGs for each class. Any
+photographs will do for the flowers. `gpu` starts with the `gpu` tests, uses no network, and ends within ten minutes: a
+part that has used its share of them is cut short, and the report says so. With --toy both run on any machine.
+"""
+
+import os
+import platform
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from contest import DEVICE, parser_for
+
+from sslnb.distributed.hardware import compute_dtype
+
+HERE = Path(__file__).resolve().parent
+GPU_SECONDS = 590
+
+
+def parts(table, cifar10, photos, toy):
+    "For each part, its command and the seconds that it must leave for those after it."
+    small = ["--toy"] if toy else []
+    once = ["--rounds", "1"] if toy or table == "gpu" else []
+    if table == "gpu":
+        return {
+            "tests": (["-m", "pytest", "-q", "-m", "gpu", "-n", "0" if toy else "4", HERE.parent / "tests"], 450),
+            "analysis": (["analysis.py", cifar10, "--no-peers", *small, *once], 400),
+            "training": (["training.py", cifar10, photos, "--table", "cuda", *small, *once], 240),
+            "accuracy": (["accuracy.py", cifar10, "--epochs", "200", "--only", "sslnb", *small], 0),
+        }
+    commands = {
+        "training": ["training.py", cifar10, photos, *small, *once],
+        "accuracy": ["accuracy.py", cifar10, *small],
+        "analysis": ["analysis.py", cifar10, *small, *once],
+        "startup": ["startup.py", cifar10, photos, *small, *once],
+        "scaling": ["scaling.py", *small],
+    }
+    if not toy:
+        commands |= {
+            "extraction": ["extraction.py", "speed", photos],
+            "loading": ["loading.py", cifar10, photos],
+            "folders": ["open_folder.py"],
+            "overhead": ["overhead.py"],
+            "widgets": ["widgets.py", photos],
+        }
+    return {name: (command, None) for name, command in commands.items()}
+
+
+def run(command, seconds, environment, log):
+    "How the command ended, in words; nothing if it went well."
+    with subprocess.Popen(
+        [sys.executable, *command], cwd=HERE, env=environment, stderr=log, start_new_session=True
+    ) as process:
+        try:
+            return f"It failed. See {log.name}." if process.wait(seconds) else ""
+        except subprocess.TimeoutExpired:
+            return f"It was cut short after {seconds:.0f} s."
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def main():
+    parser = parser_for(__doc__, rounds=False)
+    parser.add_argument("table", choices=["cpu", "gpu"])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--only", nargs="+", help="the parts to run")
+    args = parser.parse_args()
+    deadline, folders = time.monotonic() + GPU_SECONDS, [args.data.resolve() / name for name in ("cifar10", "flowers")]
+    chosen = parts(args.table, *folders, args.toy)
+    if missing := [folder for folder in folders if not (folder / "train").is_dir()]:
+        parser.error(f"There is no {missing[0] / 'train'}.")
+    if strangers := set(args.only or ()) - set(chosen):
+        parser.error(f"There is no part {strangers.pop()}. Choose from: {', '.join(chosen)}.")
+    if args.table == "gpu" and DEVICE == "cpu" and not args.toy:
+        parser.error("torch sees no GPU. --toy runs this table on the CPU, to show that it works.")
+
+    # Where these two are set, they tie OpenBLAS to older instructions, which would slow the peers.
+    environment = {name: os.environ[name] for name in os.environ.keys() - {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"}}
+    environment |= {"HF_HUB_OFFLINE": "1"} if args.table == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
+    device = torch.device(DEVICE if args.table == "gpu" else "cpu")
+    name = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
+    print(f"# {name}, {len(os.sched_getaffinity(0))} cores, {compute_dtype('auto', device)}, torch {torch.__version__}")
+    troubles = 0
+    with tempfile.NamedTemporaryFile("w", prefix="sslnb-bench-", suffix=".log", delete=False) as log:
+        for part in args.only or chosen:
+            (command, reserve), started = chosen[part], time.monotonic()
+            print(f"\n## {part}", flush=True)
+            trouble = run(command, None if reserve is None else deadline - reserve - started, environment, log)
+            print(f"\n{trouble or f'{time.monotonic() - started:.0f} s.'}", flush=True)
+            troubles += bool(trouble)
+    return bool(troubles)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
