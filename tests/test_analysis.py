@@ -7,18 +7,26 @@ from itertools import permutations
 import numpy as np
 import pytest
 import torch
+from scipy.special import log_softmax
 from sklearn.cluster import KMeans
 from sklearn.decomposition import PCA
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import adjusted_rand_score, average_precision_score, normalized_mutual_info_score
+from sklearn.metrics import (
+    adjusted_rand_score,
+    average_precision_score,
+    euclidean_distances,
+    normalized_mutual_info_score,
+)
 from sklearn.neighbors import KNeighborsClassifier, NearestNeighbors
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler, normalize
 
 import sslnb
 from sslnb import Features
-from sslnb.analysis import chunks, pca
+from sslnb.analysis import chunks, neighbours, pca
 from sslnb.analysis.knn import knn_accuracy
+from sslnb.analysis.lloyd import lloyd
+from sslnb.analysis.logistic import Classifier
 from sslnb.analysis.neighbours import nearest
 
 
@@ -60,6 +68,57 @@ def test_neighbours_match_scikit_learn(data, device, k, among_themselves):
     assert (found == rows).mean() > 0.999
 
 
+def hard_rows(kind):
+    "3,301 rows, a number that fills no slab or group."
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(3301, 24))
+    few = rows[random.integers(40, size=len(rows))]
+    match kind:
+        case "near-duplicates":
+            rows = few + 0.02 * rows
+        case "ties":
+            rows = few
+        case "small integers":
+            rows = (rows[:, :8] > 0) + 0.0
+        case "common offset":
+            rows += 1000
+        case "offset and strays":
+            rows[10:-10] += 100
+        case "collapsed":
+            rows[:] = 1
+        case "sorted and sparse":
+            rows = (rows + 2 * few[few[:, 0].argsort()] - 2).clip(0)
+        case "any length":
+            rows *= 10.0 ** random.integers(-12, 12, (len(rows), 1))
+    return rows.astype(np.float32)
+
+
+HARD = ["near-duplicates", "ties", "small integers", "common offset", "offset and strays", "collapsed"]
+
+
+@pytest.mark.parametrize("kind", [*HARD, "sorted and sparse", "any length"])
+@pytest.mark.parametrize("rough", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("slab", [1024, 65536])
+def test_neighbours_equal_a_float64_search(kind, rough, slab, monkeypatch):
+    if rough == torch.bfloat16 and neighbours.rough_dtype(torch.device("cpu")) != rough:
+        pytest.skip("this processor has no native bf16")
+    monkeypatch.setattr(neighbours, "rough_dtype", lambda device: rough)
+    monkeypatch.setitem(chunks.BLOCK_BYTES, "cpu", slab * 256)
+    rows = hard_rows(kind)
+    unit = normalize(rows.astype(float))
+    exact = unit[::11] @ unit.T
+    # Rows that float32 cannot tell apart may come in either order. Packed rows must be told apart far more finely.
+    slack = 1e-10 if kind == "common offset" else 5e-7
+    for k, own in (1, False), (30, False), (5, True):
+        if own:
+            exact[np.arange(len(exact)), np.arange(0, len(rows), 11)] = -np.inf
+        found = [part[::11] for part in nearest(rows, None, k, "cpu")] if own else nearest(rows[::11], rows, k, "cpu")
+        theirs = np.take_along_axis(exact, found[1], 1)
+        np.testing.assert_allclose(theirs, -np.sort(-exact)[:, :k], rtol=0, atol=slack)
+        np.testing.assert_allclose(found[0], theirs, rtol=0, atol=2e-6)
+        assert (np.diff(np.sort(found[1])) > 0).all()
+
+
 def test_knn_matches_scikit_learn(data, splits, device):
     peer = KNeighborsClassifier(200, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1)).fit(*data[:2])
     score = sslnb.knn(*splits, device=device)
@@ -89,6 +148,23 @@ def test_probe_matches_scikit_learn(data, splits, device, C):
     peer = make_pipeline(StandardScaler(), LogisticRegression(C=C, tol=1e-8, max_iter=5000)).fit(*data[:2])
     score = sslnb.linear_probe(*splits, C=C, device=device)
     assert (score.top1, score.top5) == pytest.approx((peer.score(*data[2:]), top5(peer, *data[2:])), abs=0.003)
+
+
+@pytest.mark.parametrize("kind", ["separable", "lopsided", "wide", "constant columns"])
+@pytest.mark.parametrize("C", [1e-4, 1, 1000])
+def test_probe_reaches_the_optimum(data, kind, C):
+    x, y = data[:2]
+    keep = {"lopsided": (y == 0) | (np.arange(len(y)) < 30), "wide": np.arange(len(y)) < 30}.get(kind, y >= 0)
+    x = x + 50 * np.eye(48)[y] if kind == "separable" else x * (np.arange(48) < 9) if kind == "constant columns" else x
+    x, (classes, y) = StandardScaler().fit_transform(x[keep].astype(float)), np.unique(y[keep], return_inverse=True)
+
+    def objective(slopes, bias):
+        chances = log_softmax(x @ slopes.T + bias, 1)
+        return -chances[np.arange(len(y)), y].mean() + (slopes**2).sum() / (2 * C * len(y))
+
+    rows, peer = chunks.Rows(x, "cpu", unit=False), LogisticRegression(C=C, tol=1e-9, max_iter=5000).fit(x, y)
+    weights = Classifier(rows, np.arange(len(classes))).fit(rows, y, C).weights.numpy()
+    assert objective(weights[:, :-1], weights[:, -1]) < objective(peer.coef_, peer.intercept_) + 2e-5
 
 
 def test_probe_chooses_c_and_layer_without_the_test_set(data):
@@ -145,6 +221,26 @@ def test_kmeans_is_as_tight_as_scikit_learn(data, splits, device, k, dimensions)
     assert inertia == pytest.approx(clusters.protocol["inertia"], rel=1e-3)
     assert inertia < 1.01 * KMeans(k, n_init=10, random_state=0).fit(points).inertia_
     assert (np.diff(clusters.sizes) <= 0).all()
+
+
+@pytest.mark.parametrize("offset", [0, 1000])
+def test_kmeans_of_many_rows_converges_wherever_they_lie(device, offset):
+    random = np.random.default_rng(0)
+    rows = random.normal(size=(12, 16))[random.integers(12, size=17_000)] + random.normal(size=(17_000, 16)) + offset
+    clusters, points = sslnb.kmeans(rows, 12, restarts=5, device=device), normalize(rows)
+    distances = euclidean_distances(points, clusters.centroids.astype(float), squared=True)
+    assert (distances.argmin(1) == clusters.assignments).mean() > 0.9999
+    assert clusters.protocol["inertia"] == pytest.approx(distances.min(1).sum(), rel=1e-4)
+    assert clusters.protocol["inertia"] < 1.0001 * KMeans(12, init=clusters.centroids, tol=0).fit(points).inertia_
+    assert clusters.protocol["inertia"] < 1.01 * KMeans(12, n_init=5, random_state=0).fit(points).inertia_
+    cosines = (points * normalize(clusters.centroids)[clusters.assignments]).sum(1)
+    np.testing.assert_allclose(clusters.similarities, cosines, atol=1e-5)
+
+
+def test_an_empty_cluster_moves_to_the_farthest_row():
+    rows = chunks.Rows(np.array([[0.0], [1], [10], [11], [30]]), "cpu", unit=False)
+    inertia, centroids = lloyd(rows, torch.tensor([[0.0], [10], [-99]]), 1e-5)
+    assert inertia == pytest.approx(1) and centroids[:, 0].tolist() == [0.5, 10.5, 30]
 
 
 def test_stored_clusters_assign_new_images_through_their_pca(data, splits, tmp_path):
@@ -213,6 +309,7 @@ EYE = Features.from_arrays({"res5": np.eye(3)}, ["a", "b", "c"])
         (lambda: sslnb.linear_probe(Features.from_arrays(np.eye(3), ["a"] * 3), EYE), "one class"),
         (lambda: sslnb.retrieval(EYE), "No query has another image"),
         (lambda: sslnb.kmeans(EYE, 4), "k=4, but there are 3 images"),
+        (lambda: sslnb.kmeans(EYE, 2, restarts=0), "restarts=0"),
         (lambda: sslnb.kmeans(EYE, 2, pca=9), "pca=9"),
         (lambda: sslnb.kmeans(np.array([[1, 0], [np.inf, 0]]), 2), "Row 1 of the features holds NaN or infinity"),
     ],

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .chunks import Array, Device, Rows, block_rows
+from .chunks import Array, Device, Rows, block_rows, slices
 from .neighbours import search
 
 # %% ../../nbs/lib/analysis/duplicates.ipynb #6e825a5f
@@ -39,15 +39,12 @@ def _candidates(
 ) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
     "For each block of queries: its place, how alike its nearest rows of `bank` are, and those rows."
     step = block_rows(CANDIDATES * 2 * SIDE * SIDE, bank.device)
-    for place, likeness, found in search(queries, bank, CANDIDATES, skip_self=queries is bank):
+    for place, likeness, found in search(queries, bank, CANDIDATES):
         rows = found.cpu().numpy()
         if thumbnails is not None:
-            for start in range(0, len(rows), step):
-                part = slice(start, start + step)
-                own, others = (
-                    _edges(thumbnails[0][place][part], bank.device),
-                    _edges(thumbnails[1][rows[part]], bank.device),
-                )
+            for part in slices(len(rows), step):
+                own = _edges(thumbnails[0][place][part], bank.device)
+                others = _edges(thumbnails[1][rows[part]], bank.device)
                 likeness[part] = (own[:, None] * others).sum(-1)
         yield place, likeness.cpu().numpy(), rows
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .chunks import Array, Device, Rows, block_rows, labelled_rows
+from .chunks import Array, Device, Rows, block_rows, labelled_rows, slices
 from .neighbours import search
 
 # %% ../../nbs/lib/analysis/knn.ipynb #6cd874e4
@@ -26,13 +26,11 @@ def neighbour_votes(
         raise ValueError(f"temperature={temperature}, but it divides the similarities. Use a positive one, like 0.1.")
     classes = int(columns.max()) + 1
     step = block_rows(classes, bank.device)
-    for place, similarities, rows in search(queries, bank, k, skip_self=queries is bank):
-        for start in range(0, len(rows), step):
-            weights = (similarities[start : start + step] / temperature).softmax(1)
-            shares = weights.new_zeros(len(weights), classes).scatter_add_(
-                1, columns[rows[start : start + step]], weights
-            )
-            yield slice(place.start + start, place.start + start + len(shares)), shares
+    for place, similarities, rows in search(queries, bank, k):
+        for part in slices(len(rows), step):
+            weights = (similarities[part] / temperature).softmax(1)
+            shares = weights.new_zeros(len(weights), classes).scatter_add_(1, columns[rows[part]], weights)
+            yield slice(place.start + part.start, place.start + part.stop), shares
 
 
 def count_hits(scores: Tensor, classes: np.ndarray, truth: np.ndarray) -> np.ndarray:

@@ -18,7 +18,7 @@ def neighbour_distances(features: Array, k: int = 1, device: Device = "auto") ->
     "Each row's mean cosine distance to its `k` nearest other rows, and the nearest of them."
     rows = Rows(features, device)
     distances, nearest = np.empty(len(rows), np.float32), np.empty(len(rows), np.int64)
-    for place, similarities, found in search(rows, rows, k, skip_self=True):
+    for place, similarities, found in search(rows, rows, k):
         distances[place] = (1 - similarities.mean(1)).clamp_min(0).cpu().numpy()
         nearest[place] = found[:, 0].cpu().numpy()
     return distances, nearest

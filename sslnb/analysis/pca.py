@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .chunks import Rows, check_widths
+from .products import dots
 
 # %% ../../nbs/lib/analysis/pca.ipynb #34924abf
 WIDEST_COVARIANCE = 4096
@@ -20,7 +21,7 @@ def mean_of(rows: Rows) -> Tensor:
     "The mean row."
     total = torch.zeros(rows.width, dtype=torch.float64, device=rows.device)
     for _, block in rows.blocks():
-        total += block.sum(0, dtype=torch.float64)
+        total += block.sum(0)
     return (total / len(rows)).float()
 
 
@@ -39,7 +40,7 @@ def directions(rows: Rows, mean: Tensor) -> tuple[Tensor, Tensor]:
     covariance = torch.zeros(rows.width, rows.width, dtype=torch.float64, device=rows.device)
     for _, block in rows.blocks():
         centred = block - mean
-        covariance += centred.T @ centred
+        covariance += dots(centred.T, centred.T)
     variances, basis = torch.linalg.eigh(covariance / len(rows))
     return variances.flip(0).clamp_min(0).float(), basis.flip(1).float()
 
@@ -55,7 +56,7 @@ def fit_pca(rows: Rows, dimensions: int, seed: int = 0) -> tuple[np.ndarray, np.
     if rows.width <= WIDEST_COVARIANCE:
         basis = directions(rows, mean)[1]
     else:
-        sample = rows.sample(max(2048, 2 * dimensions), np.random.default_rng(seed)) - mean
+        sample = rows.sample(max(2048, 2 * dimensions), np.random.default_rng(seed)).whole() - mean
         weights = torch.linalg.eigh((sample @ sample.T).double()).eigenvectors.flip(1)[:, :dimensions]
         basis = torch.linalg.qr(sample.T @ weights.float()).Q
     return mean.cpu().numpy(), basis[:, :dimensions].contiguous().cpu().numpy()
@@ -65,4 +66,4 @@ def project(rows: Rows, mean: np.ndarray, basis: np.ndarray) -> Rows:
     "`rows` in the coordinates that `fit_pca` found."
     check_widths(rows.width, len(mean))
     centre, axes = torch.tensor(mean, device=rows.device), torch.tensor(basis, device=rows.device)
-    return rows.through(lambda block: (block - centre) @ axes)
+    return rows.through(lambda block: dots(block.sub_(centre), axes.T))

@@ -6,87 +6,16 @@
 __all__ = ['STRENGTHS', 'HELD_OUT', 'Probe', 'probe_accuracy', 'low_shot_accuracy']
 
 # %% ../../nbs/lib/analysis/probe.ipynb #aef459a8
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from .chunks import Array, Device, Rows, block_rows, check_widths, labelled_rows
-from .knn import count_hits
-from .pca import WIDEST_COVARIANCE, directions, mean_of, standardiser
+from .chunks import Array, Device, Rows, check_widths, labelled_rows
+from .logistic import Classifier
+from .pca import standardiser
 
 # %% ../../nbs/lib/analysis/probe.ipynb #c4771435
-class _Problem:
-    "Standardised `rows` and their `labels`, to be fitted for one `C` after another, each from the last solution."
-
-    def __init__(self, rows: Rows, labels: np.ndarray) -> None:
-        self.rows = rows.hold()
-        self.classes, columns = np.unique(labels, return_inverse=True)
-        self.columns = torch.as_tensor(columns, device=rows.device)[:, None]
-        self.weight = torch.zeros(rows.width, len(self.classes), dtype=torch.float32, device=rows.device)
-        self.bias = self.weight.new_zeros(len(self.classes))
-        self.variances = self.bias.new_ones(1)
-        self.basis: Tensor | None = None
-        if rows.width <= min(WIDEST_COVARIANCE, len(rows)):
-            self.variances, self.basis = directions(rows, mean_of(rows))
-
-    def _logits(self, rows: Rows) -> Iterator[tuple[slice, Tensor, Tensor]]:
-        for place, block in rows.blocks(block_rows(len(self.classes), rows.device)):
-            yield place, block, torch.addmm(self.bias, block, self.weight)
-
-    def _gradients(self, decay: float) -> tuple[Tensor, Tensor, Tensor]:
-        "The objective for one row, and its gradients for the weights and the bias."
-        loss = self.bias.new_zeros((), dtype=torch.float64)
-        for_weight, for_bias = torch.zeros_like(self.weight), torch.zeros_like(self.bias)
-        for place, block, logits in self._logits(self.rows):
-            logs, columns = logits.log_softmax(1), self.columns[place]
-            loss -= logs.gather(1, columns).sum(dtype=torch.float64)
-            # Chances below e^-30 change nothing, and would end as denormal numbers, which are slow.
-            errors = logs.clamp_min_(-30).exp_().scatter_add_(1, columns, logs.new_full(columns.shape, -1))
-            for_weight.addmm_(block.T, errors)
-            for_bias += errors.sum(0)
-        count, penalty = len(self.rows), decay / 2 * self.weight.double().square().sum()
-        return loss / count + penalty, for_weight / count + decay * self.weight, for_bias / count
-
-    def fit(self, C: float, tolerance: float = 1e-7) -> "_Problem":
-        if C <= 0:
-            raise ValueError(f"C={C}, but it weighs the data against the penalty. Use a positive one, or none.")
-        decay, curvature = 1 / (C * len(self.rows)), 0.1 / len(self.classes)
-        scale = (curvature * self.variances + decay).rsqrt()[:, None]
-        weight, bias = self.weight, self.bias
-        move, shift = torch.zeros_like(weight), torch.zeros_like(bias)
-
-        def place() -> None:
-            self.weight = weight + (scale * move if self.basis is None else self.basis @ (scale * move))
-            self.bias = bias + shift * curvature**-0.5
-
-        def objective() -> Tensor:
-            place()
-            loss, for_weight, for_bias = self._gradients(decay)
-            move.grad = scale * (for_weight if self.basis is None else self.basis.T @ for_weight)
-            shift.grad = for_bias * curvature**-0.5
-            return loss
-
-        torch.optim.LBFGS(
-            [move, shift], max_iter=1000, history_size=10, tolerance_change=tolerance, line_search_fn="strong_wolfe"
-        ).step(objective)
-        place()
-        return self
-
-    def accuracy(self, rows: Rows, truth: np.ndarray) -> np.ndarray:
-        "Top-1 and top-5."
-        hits = [count_hits(logits, self.classes, truth[place]) for place, _, logits in self._logits(rows)]
-        return np.sum(hits, 0) / len(rows)
-
-    def loss(self, rows: Rows, truth: np.ndarray) -> float:
-        "Mean cross-entropy, for rows whose classes were all in the fit."
-        columns = torch.as_tensor(np.searchsorted(self.classes, truth), device=rows.device)
-        parts = (logits.log_softmax(1).gather(1, columns[place, None]).sum() for place, _, logits in self._logits(rows))
-        return -float(sum(parts)) / len(rows)
-
-# %% ../../nbs/lib/analysis/probe.ipynb #f4721a29
 STRENGTHS = tuple(10 ** (power / 2) for power in range(-8, 7))
 HELD_OUT = 0.2
 
@@ -99,19 +28,25 @@ def _places_in_class(labels: np.ndarray, random: np.random.Generator) -> np.ndar
     return places
 
 
-def _choose(rows: Rows, labels: np.ndarray, strengths: Sequence[float], seed: int) -> tuple[float, float | None]:
-    "The best of `strengths` and its held-out top-1. Classes of one or two images have none to spare."
+def _choose(
+    classifier: Classifier, rows: Rows, labels: np.ndarray, strengths: Sequence[float], seed: int
+) -> tuple[float, float | None]:
+    "The best of `strengths`, whose weights `classifier` keeps, and its held-out top-1 if any class has rows to spare."
     held = _places_in_class(labels, np.random.default_rng(seed)) < (np.bincount(labels)[labels] * HELD_OUT).round()
     if not held.any():
         return min(strengths, key=lambda C: abs(np.log(C))), None
-    problem, check = _Problem(rows.subset(np.flatnonzero(~held)), labels[~held]), rows.subset(np.flatnonzero(held))
-    accuracies, losses = [], []
+    fitted, check = ((rows.subset(np.flatnonzero(part)).hold(), labels[part]) for part in (~held, held))
+    accuracies, losses, weights = [], [], []
     for step, C in enumerate(strengths):
-        accuracies.append(float(problem.fit(C, tolerance=1e-5).accuracy(check.hold(), labels[held])[0]))
-        losses.append(problem.loss(check, labels[held]))
+        if step > 1:
+            classifier.weights = 2 * weights[-1] - weights[-2]
+        weights.append(classifier.fit(*fitted, C, tolerance=1e-5).weights)
+        accuracies.append(float(classifier.accuracy(*check)[0]))
+        losses.append(classifier.loss(*check))
         if step - max(int(np.argmax(accuracies)), int(np.argmin(losses))) == 2:
             break
     best = max(range(len(losses)), key=lambda i: (accuracies[i], -losses[i]))
+    classifier.weights = weights[best]
     return strengths[best], accuracies[best]
 
 
@@ -148,11 +83,12 @@ def probe_accuracy(
 ) -> Probe:
     "Fit on `train` and score on `test`. A list of `C`, rising, is chosen from on held-out training rows."
     rows, known, queries, truth = _standardised(train, train_labels, test, test_labels, device)
-    chosen, held_out = _choose(rows, known, C, seed) if isinstance(C, Sequence) else (C, None)
-    top1, top5 = _Problem(rows, known).fit(chosen).accuracy(queries, truth)
+    classifier = Classifier(rows.hold(), np.unique(known))
+    chosen, held_out = _choose(classifier, rows, known, C, seed) if isinstance(C, Sequence) else (C, None)
+    top1, top5 = classifier.fit(rows, known, chosen).accuracy(queries, truth)
     return Probe(float(top1), float(top5), float(chosen), held_out)
 
-# %% ../../nbs/lib/analysis/probe.ipynb #8b651f79
+# %% ../../nbs/lib/analysis/probe.ipynb #7f48f385
 def low_shot_accuracy(
     train: Array,
     train_labels: Array,
@@ -168,6 +104,9 @@ def low_shot_accuracy(
     if shots < 1 or trials < 2:
         raise ValueError(f"shots={shots} and trials={trials}. Use one shot or more, and two trials for an error bar.")
     rows, known, queries, truth = _standardised(train, train_labels, test, test_labels, device)
-    random = np.random.default_rng(seed)
-    draws = (np.flatnonzero(_places_in_class(known, random) < shots) for _ in range(trials))
-    return np.array([_Problem(rows.subset(at), known[at]).fit(C).accuracy(queries.hold(), truth) for at in draws])
+    random, classes, scores = np.random.default_rng(seed), np.unique(known), []
+    for _ in range(trials):
+        drawn = np.flatnonzero(_places_in_class(known, random) < shots)
+        few = rows.subset(drawn).hold()
+        scores.append(Classifier(few, classes).fit(few, known[drawn], C).accuracy(queries.hold(), truth))
+    return np.array(scores)

@@ -15,7 +15,7 @@ def rankme(features: Array, device: Device = "auto") -> float:
     "The effective rank of `features` as they are (not centred or scaled): from 1 to the smaller of n and d."
     rows = Rows(features, device, unit=False)
     if len(rows) < rows.width:
-        whole = rows[:].double()
+        whole = rows.whole().double()
         gram = whole @ whole.T
     else:
         gram = torch.zeros(rows.width, rows.width, dtype=torch.float64, device=rows.device)

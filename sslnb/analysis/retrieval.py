@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .chunks import Array, Device, block_rows, check_widths, labelled_rows
+from .products import dots
 
 # %% ../../nbs/lib/analysis/retrieval.ipynb #126cd995
 class Retrieval(NamedTuple):
@@ -41,7 +42,7 @@ def retrieval_scores(
     ranks, totals = torch.arange(1, len(bank) + 1, device=rows.device), np.zeros(4)
     bank.hold()
     for place, block in rows.blocks(max(16, block_rows(len(bank), rows.device))):
-        scores = torch.cat([block @ candidates.T for _, candidates in bank.blocks()], 1)
+        scores = torch.cat([dots(block, candidates) for _, candidates in bank.blocks()], 1)
         relevant = wanted[place, None] == labels
         if database is None:
             scores.diagonal(place.start).fill_(-torch.inf)
