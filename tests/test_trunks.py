@@ -275,10 +275,11 @@ def test_a_spec_cannot_call_just_any_function(tmp_path):
 
 
 @pytest.mark.slow
-def test_convnet_needs_neither_timm_nor_torchvision():
+def test_a_run_of_the_convnet_imports_no_heavy_library(shapes, tmp_path):
     code = (
-        "import sys; from sslnb.models.build import build_trunk, trunk_from_spec;"
-        "trunk_from_spec(build_trunk('convnet', norm='group').spec);"
-        "assert not {'timm', 'torchvision'} & {*sys.modules}"
+        "import sys, sslnb;"
+        f"run = sslnb.train({str(shapes)!r}, preset='quick', norm='group', steps=2, out={str(tmp_path)!r});"
+        "sslnb.load_trunk(run);"
+        "assert not (found := {'timm', 'torchvision', 'sklearn', 'scipy', 'matplotlib'} & {*sys.modules}), found"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
