@@ -5,9 +5,9 @@
 The folder holds train/ and test/, each with class folders. Features are a ResNet-18's at 32 px: its last layer for the
 large sizes, and its second stage for the small. The million rows are random blends of two training rows of one class.
 
-Everyone starts from the same arrays and ends with the same kind of answer. The peers keep their defaults, and get unit
-rows from faiss, which makes them soonest. scikit-learn searches them by Euclidean distance, its quick path, which finds
-the same neighbours as its cosine. Contenders alternate, and a peer that takes twice as long as the other runs once.
+Everyone starts from the same arrays and ends with the same kind of answer. The peers keep their defaults.
+scikit-learn searches unit rows by Euclidean distance, its quick path, which finds the same neighbours as its cosine.
+Contenders alternate, and a peer that takes twice as long as the other, and over a second, runs once.
 Our side uses CUDA where there is one. The peers always run on the CPU.
 """
 
@@ -64,7 +64,10 @@ def blends(features, count):
     return sslnb.Features.from_arrays(rows, labels[first])
 
 
-def unit(features):
+def unit(peer, features):
+    "Rows of length one. scikit-learn's own `normalize` takes several times longer than this."
+    if peer == "scikit-learn":
+        return features.array / np.sqrt(np.einsum("ij,ij->i", features.array, features.array))[:, None].clip(1e-30)
     import faiss
 
     rows = features.array.copy()
@@ -76,7 +79,7 @@ def peer_knn(peer, train, test):
     "Top-1 accuracy, and the neighbours."
     import faiss
 
-    bank, queries, k = unit(train), unit(test), min(NEIGHBOURS, len(train))
+    bank, queries, k = unit(peer, train), unit(peer, test), min(NEIGHBOURS, len(train))
     if peer == "faiss":
         similarities, rows = faiss.knn(queries, bank, k, faiss.METRIC_INNER_PRODUCT)
     else:
@@ -92,7 +95,7 @@ def peer_kmeans(peer, features, k):
     "The inertia, once every row has its cluster."
     import faiss
 
-    rows = unit(features)
+    rows = unit(peer, features)
     if peer == "scikit-learn":
         return KMeans(k, random_state=0).fit(rows).inertia_
     model = faiss.Kmeans(rows.shape[1], k)
@@ -109,6 +112,8 @@ def peer_probe(train, test):
 class Race:
     "Runs `contenders` in turn for `rounds`, and keeps each one's median seconds and answer."
 
+    pause = 0.15  # seconds for the last contender's idle threads to stop spinning
+
     def __init__(self, contenders, rounds):
         times, self.answers = {name: [] for name in contenders}, {}
         if CUDA:
@@ -118,6 +123,7 @@ class Race:
                 quickest = min((min(times[peer]) for peer in PEERS if times.get(peer)), default=np.inf)
                 if name in PEERS and min(times[name], default=0) > max(2 * quickest, 1):
                     continue
+                time.sleep(self.pause)
                 start = time.perf_counter()
                 self.answers[name] = run()
                 times[name].append(time.perf_counter() - start)
@@ -193,6 +199,8 @@ def main():
     huge, many = blends(large, 4000 if args.toy else 1_000_000), 20 if args.toy else 1000
     rounds, peers = 1 if args.toy else args.rounds, () if args.no_peers else PEERS
 
+    if args.toy:
+        Race.pause = 0
     native = "with" if rough_dtype(torch.device("cpu")) == torch.bfloat16 else "without"
     where = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads {native} native bf16"
     print(f"sslnb on {where}; features from {settings['weights']} weights; medians of {rounds}.")

@@ -23,11 +23,13 @@ from sklearn.preprocessing import StandardScaler, normalize
 
 import sslnb
 from sslnb import Features
-from sslnb.analysis import chunks, neighbours, pca
+from sslnb.analysis import chunks, neighbours, pca, products, shortlist
+from sslnb.analysis.kmeans import fit_kmeans
 from sslnb.analysis.knn import knn_accuracy
 from sslnb.analysis.lloyd import lloyd
 from sslnb.analysis.logistic import Classifier
 from sslnb.analysis.neighbours import nearest
+from sslnb.analysis.probe import probe_accuracy
 
 
 @pytest.fixture(params=["whole", "streamed", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -119,6 +121,14 @@ def test_neighbours_equal_a_float64_search(kind, rough, slab, monkeypatch):
         assert (np.diff(np.sort(found[1])) > 0).all()
 
 
+def test_neighbours_without_onednn(monkeypatch):
+    rows = hard_rows("sorted and sparse")
+    expected = nearest(rows[:300], rows, 10, "cpu")[0]
+    for module in products, shortlist:
+        monkeypatch.setattr(module, "HAS_ONEDNN", False)
+    np.testing.assert_allclose(nearest(rows[:300], rows, 10, "cpu")[0], expected, atol=1e-6)
+
+
 def test_knn_matches_scikit_learn(data, splits, device):
     peer = KNeighborsClassifier(200, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1)).fit(*data[:2])
     score = sslnb.knn(*splits, device=device)
@@ -204,6 +214,21 @@ def test_retrieval_matches_scikit_learn(data, splits, device):
     precisions = [average_precision_score(np.delete(y[:200] == y[i], i), np.delete(scores[i], i)) for i in range(200)]
     found = sslnb.retrieval(Features.from_arrays(x[:200], y[:200]), device=device)
     assert found.more["map"] == pytest.approx(np.mean(precisions), abs=1e-4)
+
+
+def test_retrieval_ranks_packed_features(data):
+    x, y = data[0][:200] + 10_000, data[1][:200]
+    scores = normalize(x.astype(float)) @ normalize(x.astype(float)).T
+    precisions = [average_precision_score(np.delete(y == y[i], i), np.delete(scores[i], i)) for i in range(200)]
+    assert sslnb.retrieval(Features.from_arrays(x, y)).more["map"] == pytest.approx(np.mean(precisions), abs=1e-4)
+
+
+@pytest.mark.parametrize("form", [lambda x: x[::-1].copy()[::-1], np.asfortranarray, lambda x: x.astype(">f4")])
+def test_arrays_are_read_however_they_lie_and_left_unchanged(data, form):
+    x = form(data[0])
+    assert np.array_equal(fit_kmeans(x, 5, device="cpu").clusters, fit_kmeans(data[0], 5, device="cpu").clusters)
+    assert probe_accuracy(x, *data[1:], device="cpu") == probe_accuracy(*data, device="cpu")
+    assert np.array_equal(x, data[0])
 
 
 @pytest.mark.parametrize("rows", [10, 901])

@@ -73,13 +73,18 @@ class Rows:
     def _read(self, index: slice | np.ndarray, out: Tensor | None = None) -> Tensor:
         where = index if self.keep is None else self.keep[index]
         part = self.array[where]
-        source = part.detach() if isinstance(part, Tensor) else torch.from_numpy(np.require(part, np.float32, "CW"))
-        source = source.to(self.device, torch.float32).flatten(1).contiguous()
+        if not isinstance(part, Tensor):  # It is copied only if torch could not share it.
+            part = torch.from_numpy(np.require(part, np.float32, ["C", "W"]).ravel()).view(len(part), -1)
+        source = part.detach().to(self.device, torch.float32).flatten(1)
         norms = source.norm(dim=1, keepdim=True)
         if not norms.isfinite().all():
             row = np.arange(len(self.array))[where][int(norms.isfinite().int().argmin())]
             raise ValueError(f"Row {row} of the features holds NaN or infinity. Leave it out, or extract in fp32.")
-        block = empty_rows(*source.shape, self.device) if out is None or out.shape != source.shape else out
+        block = (
+            out
+            if out is not None and out.shape == source.shape
+            else empty_rows(len(part), source.shape[1], self.device)
+        )
         torch.div(source, norms.clamp_min(1e-30) if self.unit else 1, out=block)
         for step in self._steps:
             block = step(block)

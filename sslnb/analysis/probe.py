@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from .chunks import Array, Device, Rows, check_widths, labelled_rows
 from .logistic import Classifier
@@ -36,7 +37,8 @@ def _choose(
     if not held.any():
         return min(strengths, key=lambda C: abs(np.log(C))), None
     fitted, check = ((rows.subset(np.flatnonzero(part)).hold(), labels[part]) for part in (~held, held))
-    accuracies, losses, weights = [], [], []
+    accuracies, losses = [], []
+    weights: list[Tensor] = []
     for step, C in enumerate(strengths):
         if step > 1:
             classifier.weights = 2 * weights[-1] - weights[-2]

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from .chunks import Array, Device, block_rows, check_widths, labelled_rows
+from .neighbours import cosine_shares
 from .products import dots
 
 # %% ../../nbs/lib/analysis/retrieval.ipynb #126cd995
@@ -40,9 +41,12 @@ def retrieval_scores(
     check_widths(rows.width, bank.width)
     wanted, labels = torch.as_tensor(truth, device=rows.device), torch.as_tensor(known, device=rows.device)
     ranks, totals = torch.arange(1, len(bank) + 1, device=rows.device), np.zeros(4)
+    centre = bank.centre()
+    shares = torch.cat([cosine_shares(block, block - centre) for _, block in bank.blocks()])
+    rows, bank = (each.through(lambda block: block.sub_(centre)) for each in (rows, bank))
     bank.hold()
     for place, block in rows.blocks(max(16, block_rows(len(bank), rows.device))):
-        scores = torch.cat([dots(block, candidates) for _, candidates in bank.blocks()], 1)
+        scores = torch.cat([dots(block, candidates, shares[span]) for span, candidates in bank.blocks()], 1)
         relevant = wanted[place, None] == labels
         if database is None:
             scores.diagonal(place.start).fill_(-torch.inf)

@@ -44,7 +44,7 @@ def _contenders(rough: Tensor, k: int, floors: np.ndarray, errors: np.ndarray, m
 def _scores_at(places: np.ndarray, queries: Tensor, rows: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
     "The scores at `places` and their rows, a query to a line. Short lines end in minus infinity."
     starts, columns = np.searchsorted(places, np.arange(len(queries) + 1) * len(rows)), places % len(rows)
-    parts = map(torch.from_numpy, (starts, columns, bias.numpy()[columns]))
+    parts = torch.from_numpy(starts), torch.from_numpy(columns), torch.from_numpy(bias.numpy()[columns])
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that sparse tensors are in beta
         wanted = torch.sparse_csr_tensor(*parts, size=(len(queries), len(rows)), check_invariants=False)
         exact = torch.sparse.sampled_addmm(wanted, queries, rows.T).values()
