@@ -181,6 +181,8 @@ def test_deep_images_are_scaled_by_the_trunks_range(tmp_path):
     trunk.value_range = (0, 255 * 16)
     deep, plain = (sslnb.extract_features(trunk, data, **EXACT) for data in (tmp_path, levels[None].astype(np.uint8)))
     np.testing.assert_allclose(deep.array, plain.array, atol=1e-6)
+    with pytest.raises(ValueError, match="with_value_range"):  # all of these would turn black
+        sslnb.extract_features(trunk, levels[None].astype(np.float32) / 100)
 
 
 def test_per_image_files_keep_their_folders_and_are_never_partial_or_stale(own, tmp_path, monkeypatch):

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..distributed.hardware import autocast
 from .extractors import Extractor
+from ..models.attention import write_out_attention
 
 # %% ../../nbs/lib/extraction/inference.ipynb #b169d2a0
 class Inference:
@@ -20,10 +21,8 @@ class Inference:
     def __init__(self, extractor: Extractor, device: torch.device, dtype: torch.dtype) -> None:
         self.extractor, self.device, self.dtype = extractor.to(device, torch.float32).eval(), device, dtype
         self._lay_out(torch.channels_last)
-        if device.type == "cpu" and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported():
-            for module in extractor.modules():
-                if getattr(module, "fused_attn", False):
-                    vars(module)["fused_attn"] = False
+        if device.type == "cpu" and not torch.cpu._is_amx_tile_supported():
+            write_out_attention(extractor)
 
     def _lay_out(self, layout: torch.memory_format) -> None:
         self.layout = layout
