@@ -129,6 +129,8 @@ MISTAKES = {
     "train('photos/', method='supervised')": "folder for each class",
     "train('photos/', trunk='resnet-50')": "Did you mean 'resnet50'",
     "train('photos/', epoch=3)": "Did you mean 'epochs'",
+    "train('photos/', model='resnet50')": "Did you mean 'trunk'",
+    "train('photos/', out='photos')": "folder of the images",
     "train('photos/', batch_size=1024)": "batch_size=1024, but photos/ holds 75 images",
     "train('photos/', **PRETRAINING | {'steps': 9})": "steps was 6, and is now 9",
     "train('photos/', trunk=Greedy(), **SMALL)": "batch_size=32 does not fit in the memory of this machine",
