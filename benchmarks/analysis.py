@@ -8,11 +8,10 @@ large sizes, and its second stage for the small. The million rows are random ble
 Everyone starts from the same arrays and ends with the same kind of answer. The peers keep their defaults.
 scikit-learn searches unit rows by Euclidean distance, its quick path, which finds the same neighbours as its cosine.
 Contenders alternate, and a peer that takes twice as long as the other, and over a second, runs once.
-Our side uses CUDA where there is one. The peers always run on the CPU.
+Our side uses CUDA where there is one. The peers always run on the CPU. Unset OPENBLAS_CORETYPE and
+OPENBLAS_L2_SIZE, as suite.py does: they would hold the peers to an older processor's kernels.
 """
 
-import argparse
-import os
 import statistics
 import sys
 import time
@@ -21,12 +20,9 @@ from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 
-# These would hold the peers' OpenBLAS to an older processor's kernels.
-os.environ.pop("OPENBLAS_CORETYPE", None)
-os.environ.pop("OPENBLAS_L2_SIZE", None)
-
 import numpy as np
 import torch
+from contest import header, parser_for, row
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
@@ -134,12 +130,11 @@ class Race:
         times = [f"{self.seconds[name]:.3g} s" if name in self.seconds else "" for name in (ours, *PEERS)]
         ratio = f"{self.seconds[self.peers[0]] / self.seconds[ours]:.2g}x" if self.peers else ""
         memory = [f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GB"] if CUDA else []
-        print("|", " | ".join([work, *times, ratio, agreement, *memory]), "|", flush=True)
+        row(work, *times, ratio, agreement, *memory)
 
 
 def heading(work, agreement):
-    names = [work, OURS, *PEERS, "speed-up on the faster peer", agreement, *["peak device memory"] * CUDA]
-    print("\n|", " | ".join(names), "|\n" + "| --- " * len(names) + "|")
+    header(work, OURS, *PEERS, "speed-up on the faster peer", agreement, *["peak device memory"] * CUDA)
 
 
 def size(features):
@@ -179,10 +174,8 @@ def time_probe(train, test, rounds):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_for(__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--toy", action="store_true", help="a few hundred images and random weights, to try the script")
     parser.add_argument("--no-peers", action="store_true", help="only our kNN and k-means, at a million rows")
     parser.add_argument("--weights", default="pretrained", help="or random, where there is no network")
     args = parser.parse_args()

@@ -1,7 +1,7 @@
 """Extraction's peak memory as a data set grows, and its speed beside a plain timm and DataLoader loop.
 
 python benchmarks/extraction.py memory [--images 50000 500000] [--gpus 1] [--scratch FOLDER]
-python benchmarks/extraction.py speed FOLDER [--models resnet50.a1_in1k ...] [--limit 1000]
+python benchmarks/extraction.py speed FOLDER [--models resnet50.a1_in1k ...] [--limit 300]
 """
 
 import argparse
@@ -137,8 +137,8 @@ def main():
     parsers[memory].add_argument("--gpus", type=int, default=1)
     parsers[memory].add_argument("--scratch", help="a folder on a disk")
     parsers[speed].add_argument("folder")
-    parsers[speed].add_argument("--models", nargs="+", default=["resnet18.a1_in1k", "vit_small_patch16_224.dino"])
-    parsers[speed].add_argument("--limit", type=int, default=1000)
+    parsers[speed].add_argument("--models", nargs="+", default=["resnet50.a1_in1k", "vit_small_patch16_224.dino"])
+    parsers[speed].add_argument("--limit", type=int, default=300)
     parsers[speed].add_argument("--rounds", type=int, default=3)
     for name in ("folder", "model", "way", "limit", "file"):
         parsers[once].add_argument(name, type=int if name == "limit" else str)

@@ -1,7 +1,7 @@
 """The workloads in lightly, with its transforms, heads and losses, in the plain loop of its PyTorch examples.
 
-As documented, that is fp32 with one forward pass for each view. Tuned, it adds bf16 and channels-last, and on a GPU
-pinned memory, cuDNN's autotuner and more workers.
+As documented, that is fp32 with one forward pass for each view. Tuned, it adds channels-last and, where it is native,
+bf16; on a GPU also pinned memory, cuDNN's autotuner and more workers.
 """
 
 import copy
@@ -17,12 +17,14 @@ from lightly.data import LightlyDataset
 from lightly.models import modules, utils
 from torch import nn
 
+from sslnb.distributed.hardware import compute_dtype
+
 
 def make_trunk(work):
     if work.trunk.startswith("vit"):
         trunk = timm.create_model(work.trunk, num_classes=0, dynamic_img_size=True, img_size=work.size)
         return trunk, trunk.num_features
-    trunk = torchvision.models.get_model(work.trunk)
+    trunk = torchvision.models.get_model(work.trunk, zero_init_residual=True)  # as timm starts its ResNets
     dim, trunk.fc = trunk.fc.in_features, nn.Identity()
     if work.stem == "small":
         trunk.conv1, trunk.maxpool = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.Identity()
@@ -81,10 +83,13 @@ def train(work, folder, steps, tuned, seed=0):
     "Yields the model after each of `steps`."
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = tuned
+    has_bf16 = compute_dtype("auto", torch.device(DEVICE)) == torch.bfloat16
     layout = torch.channels_last if tuned else torch.contiguous_format
     model = {"simclr": SimCLR, "swav": SwAV, "dino": DINO}[work.method](work).to(DEVICE, memory_format=layout)
     if work.method == "simclr":
-        optimiser = torch.optim.SGD(model.parameters(), work.lr, momentum=0.9, weight_decay=5e-4)
+        decayed, others = utils.get_weight_decay_parameters([model])
+        groups = [{"params": decayed}, {"params": others, "weight_decay": 0}]
+        optimiser = torch.optim.SGD(groups, work.lr, momentum=0.9, weight_decay=5e-4)
     else:
         optimiser = torch.optim.Adam(model.parameters(), work.lr)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
@@ -96,7 +101,7 @@ def train(work, folder, steps, tuned, seed=0):
         images, work.batch, sampler=sampler, num_workers=workers, pin_memory=tuned and DEVICE == "cuda"
     )
     for _, (views, _, _) in zip(range(steps), loader, strict=False):
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=tuned):
+        with torch.autocast(DEVICE, torch.bfloat16, enabled=tuned and has_bf16):
             outputs = model([view.to(DEVICE, memory_format=layout, non_blocking=tuned) for view in views])
         model.loss(outputs).backward()
         optimiser.step()

@@ -2,8 +2,9 @@
 
     python benchmarks/startup.py CIFAR10_FOLDER PHOTOS_FOLDER
 
-Every setting but those shown is at its default. "First call" is in a new Python process, so it pays for importing torch;
-"again" is the next call there. Bare torchrun starts two ranks that import the libraries which ours do, and meet.
+Every setting but those shown is at its default. "First call" is in a new Python process, so it imports torch; "again"
+is the next call there. Both include the evaluation of the untrained model, which `eval_every=0` leaves out. Bare
+torchrun starts two ranks that import the libraries which ours do, and meet.
 """
 
 import json
@@ -35,7 +36,8 @@ def seconds(out, **settings):
     except Exception:
         return float(open(f"{out}/first").read()) - started
 
-print(json.dumps([seconds(f"{sys.argv[1]}/{call}", **json.loads(sys.argv[2])) for call in range(2)]))
+calls = enumerate([{}, {}, {"eval_every": 0}])
+print(json.dumps([seconds(f"{sys.argv[1]}/{call}", **json.loads(sys.argv[2]), **more) for call, more in calls]))
 """
 BARE = """
 import time, torch, torch._dynamo, numpy, PIL.Image, pydantic, torch.distributed as dist
@@ -61,7 +63,7 @@ def time_calls(settings):
 def time_torchrun():
     started = time.time()
     options = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2", "--no-python"]
-    return [last_line("-m", "torch.distributed.run", *options, sys.executable, "-c", BARE) - started] * 2
+    return [last_line("-m", "torch.distributed.run", *options, sys.executable, "-c", BARE) - started] * 3
 
 
 def main():
@@ -80,7 +82,7 @@ def main():
     rounds = [
         [time_torchrun() if case is None else time_calls(case) for case in cases.values()] for _ in range(args.rounds)
     ]
-    header("seconds to the first step", "first call", "again")
+    header("seconds to the first step", "first call", "again", "again, `eval_every=0`")
     for name, times in zip(cases, zip(*rounds, strict=True), strict=True):
         row(name, *(f"{statistics.median(column):.1f}" for column in zip(*times, strict=True)))
 

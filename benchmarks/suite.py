@@ -5,7 +5,8 @@
 
 DATA holds cifar10/ and flowers/, each with train/ and test/, and in those a folder of JPEGs for each class. Any
 photographs will do for the flowers. `gpu` starts with the `gpu` tests, uses no network, and ends within ten minutes: a
-part that has used its share of them is cut short, and the report says so. With --toy both run on any machine.
+part that has used its share of them is cut short, and the report says so. With --toy both run without a GPU.
+The benchmarks need Linux.
 """
 
 import os
@@ -33,9 +34,9 @@ def parts(table, cifar10, photos, toy):
     once = ["--rounds", "1"] if toy or table == "gpu" else []
     if table == "gpu":
         return {
-            "tests": (["-m", "pytest", "-q", "-m", "gpu", "-n", "0" if toy else "4", HERE.parent / "tests"], 450),
-            "analysis": (["analysis.py", cifar10, "--no-peers", *small, *once], 400),
-            "training": (["training.py", cifar10, photos, "--table", "cuda", *small, *once], 240),
+            "tests": (["-m", "pytest", "-q", "-m", "gpu", "-n", "0" if toy else "4", HERE.parent / "tests"], 490),
+            "analysis": (["analysis.py", cifar10, "--no-peers", "--weights", "random", *small, *once], 460),
+            "training": (["training.py", cifar10, photos, "--table", "cuda", *small, *once], 320),
             "accuracy": (["accuracy.py", cifar10, "--epochs", "200", "--only", "sslnb", *small], 0),
         }
     commands = {

@@ -175,18 +175,18 @@ class Settings(Reading):
     "Optimiser steps."
     accumulate: Positive = 1
     "Split each batch into this many passes to save memory. Losses and batch norm then see one pass at a time."
-    optimizer: Annotated[Literal["sgd", "lars", "adamw"], Lower] | None = None
-    "sgd, lars or adamw."
+    optimizer: Annotated[Literal["sgd", "lars", "adamw", "muon"], Lower] | None = None
+    "sgd, lars, adamw or muon."
     lr: Annotated[float, Field(ge=0)] | None = None
     "Peak learning rate, used as given. Default: base_lr scaled to batch_size."
     base_lr: Annotated[float, Field(ge=0)] | None = None
-    "Peak rate at 256 images a step; scaled in proportion for sgd and lars, by the square root for adamw."
+    "Peak rate at 256 images a step; scaled in proportion for sgd and lars, by the square root for the others."
     trunk_lr_scale: Annotated[float, Field(ge=0)] | None = None
     "The trunk's rate as a share of the heads'. Default: 1, or 0.05 when starting from weights."
     weight_decay: Annotated[float, Field(ge=0)] | None = None
     "Never applied to norms and biases."
     momentum: float = Field(default=0.9, ge=0, lt=1)
-    "Momentum of sgd and lars; the first beta of adamw."
+    "Momentum of sgd and lars; the first beta of the others."
     lars_trust: Annotated[float, Field(gt=0)] | None = None
     "The trust coefficient of lars."
     schedule: Annotated[Literal["cosine", "step", "constant"], Lower] = "cosine"

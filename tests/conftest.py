@@ -44,7 +44,7 @@ def tiny(shapes, tmp_path):
         "data": str(shapes),
         "out": str(tmp_path / "run"),
         "preset": "quick",
-        "trunk_args": {"widths": [8, 16], "strides": [2, 2]},
+        "trunk_args": {"widths": [8, 16], "strides": [2, 2], "neck": []},
         "image_size": 16,
         "batch_size": 20,
         "steps": 6,

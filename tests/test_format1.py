@@ -41,6 +41,7 @@ def test_a_run_opens_and_is_returned_as_finished():
     assert (run.status, run.settings["trunk"], run.environment["sslnb"]) == ("finished", "convnet", "0.1.0")
     assert [row["loss"] for row in run.metrics] == EXPECTED["losses"]
     assert run.checkpoint()["step"] == 6 and run.checkpoint("best")["trunk"]
+    assert sslnb.train("photos", out="run", trunk="convnet", **SIMCLR).metrics == run.metrics  # a default, spelt out
     assert Path("run/checkpoints/step-00000006.pt").read_bytes() == checkpoint
 
 

@@ -12,19 +12,24 @@ pytestmark = pytest.mark.slow
 CASES = {name: (name, {}) for name in METHODS} | {
     "dino-centre": ("dino", {"centring": "mean"}),
     "deepclusterv2-epochs": ("deepclusterv2", {"cluster_every": 3}),
+    "muon": ("simclr", {}),  # with the quick preset's neck
 }
+CONVNET = {"widths": [8, 16], "strides": [2, 2]}
 
 
 def settings_for(case, shapes):
     "Five steps over two epochs, with a batch that three ranks cannot share evenly."
     method, args = CASES[case]
+    optimiser = {"optimizer": "muon", "lr": 0.002} if case == "muon" else {"optimizer": "sgd", "lr": 0.02}
     is_transformer = find_method(method).default_trunk("quick", 16)
     return {
         "data": str(shapes),
         "method": method,
         "preset": "quick",
         "method_args": args,
-        "trunk_args": {"embed_dim": 24, "depth": 1} if is_transformer else {"widths": [8, 16], "strides": [2, 2]},
+        "trunk_args": {"embed_dim": 24, "depth": 1}
+        if is_transformer
+        else CONVNET | {"neck": [16, 8] * (case == "muon")},
         "image_size": 16,
         "batch_size": 20,
         "steps": 5,
@@ -32,8 +37,7 @@ def settings_for(case, shapes):
         "precision": "fp32",
         "device": "cpu",
         # Adam would hide a gradient of the wrong size, and blow up the rounding errors of one that should be zero.
-        "optimizer": "sgd",
-        "lr": 0.02,
+        **optimiser,
     }
 
 

@@ -84,7 +84,15 @@ def test_the_rate_follows_the_schedule_and_the_batch(tiny):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"optimizer": "lars"}, {"precision": "fp16"}, {"precision": "bf16"}, {"accumulate": 2}]
+    "settings",
+    [
+        {"optimizer": "lars"},
+        {"optimizer": "muon"},
+        {"optimizer": "muon", "precision": "fp16"},
+        {"precision": "fp16"},
+        {"precision": "bf16"},
+        {"accumulate": 2},
+    ],
 )
 def test_resumes_exactly_with(tiny, tmp_path, settings):
     assert sslnb.train(**tiny | settings, callbacks=[Stops()]).status == "stopped"
@@ -276,6 +284,28 @@ def test_val_data_inside_data_leaves_the_training_set(tiny):
         assert sslnb.train(**tiny, val_data=inside).read("run")["contents"]["data"]["images"] == 36
 
 
+def test_a_stored_run_whose_val_data_was_trained_on_is_still_returned(tiny, monkeypatch):
+    inside = f"{tiny['data']}/train/down"
+    with monkeypatch.context() as patch:
+        patch.setattr("sslnb.training.splits._without", lambda images, held_out: images)
+        run = sslnb.train(**tiny, val_data=inside)
+    record, rows = json.loads((run.path / "run.json").read_text()), run.metrics
+    del record["disjoint"]
+    (run.path / "run.json").write_text(json.dumps(record))
+    assert sslnb.train(**tiny, val_data=inside).metrics == rows
+
+
+def test_the_quick_trunk_serves_as_any_other(tiny, tmp_path):
+    run = sslnb.train(**tiny | {"trunk_args": {}})
+    assert (run.settings["optimizer"], run.settings["method_args"]["view_size"]) == ("muon", 12)
+    trunk, x = sslnb.load_trunk(run), torch.randn(3, 3, 16, 16)
+    assert trunk.layer_names == ["block1", "block2", "block3", "block4", "neck", "flatten"]
+    torch.save(trunk.net.state_dict(), tmp_path / "plain.pt")
+    torch.testing.assert_close(sslnb.load_trunk("convnet", weights=tmp_path / "plain.pt")(x), trunk(x))
+    more = tiny | {"trunk_args": {}, "out": tmp_path / "more", "weights": run, "freeze": "all", "method": "supervised"}
+    torch.testing.assert_close(sslnb.load_trunk(sslnb.train(**more))(x), trunk(x))
+
+
 def test_arrays_in_memory_are_not_taken_for_each_other(tiny):
     data, held_out = np.random.default_rng(0).integers(256, size=(2, 24, 16, 16, 3), dtype=np.uint8)
     record = sslnb.train(**tiny | {"data": data}, val_data=held_out[:8]).read("run")
@@ -425,7 +455,9 @@ def test_multi_crop_on_timm_trunks_with_the_small_stem(tiny, trunk):
 @pytest.mark.parametrize(
     "settings", [{"precision": "fp32"}, {"precision": "auto"}, {"precision": "fp16"}, {"in_process": False}]
 )
-def test_a_gpu_gives_the_cpus_first_loss(tiny, tmp_path, settings):
+@pytest.mark.parametrize("neck", [[], [16, 8]])
+def test_a_gpu_gives_the_cpus_first_loss(tiny, tmp_path, settings, neck):
+    tiny["trunk_args"]["neck"] = neck  # with one, the optimiser is Muon
     on_gpu = sslnb.train(**tiny | settings | {"device": "cuda", "out": tmp_path / "gpu"}, deterministic=True)
     assert on_gpu.status == "finished"
     assert on_gpu.metrics[0]["loss"] == pytest.approx(sslnb.train(**tiny).metrics[0]["loss"], rel=0.02)

@@ -44,7 +44,8 @@ def find_place(environ: Mapping[str, str] = os.environ) -> Place | None:
     "The place that the environment gives this process, if any."
     for starter, names in _VARIABLES.items():
         if all(name in environ for name in names):
-            return Place(starter, *(int(environ[name]) for name in names))
+            rank, size, local_rank = (int(environ[name]) for name in names)
+            return Place(starter, rank, size, local_rank)
     return None
 
 

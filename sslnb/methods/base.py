@@ -38,6 +38,7 @@ class Task:
     preset: str | None = None
     accumulate: int = 1  # batches in a step
     pretrained: bool = False
+    neck: bool = False  # whether the trunk is a new convnet that ends in fully connected layers, as `quick` makes it
 
     @property
     def is_small(self) -> bool:
@@ -49,6 +50,7 @@ class Method(nn.Module):
     "Subclass it, and write `build` and `loss`."
 
     min_crop: Annotated[float, Field(gt=0, le=1)] = 0.08  # the smallest crop, as a share of the image's area
+    view_size: Annotated[int, Field(ge=8)] | None = None  # the views' side, if it is not `image_size`
     flip: Share = 0.5
     jitter: tuple[Share, Share, Share, Annotated[float, Field(ge=0, le=0.5)]] = (0.4, 0.4, 0.4, 0.1)
     grey: Share = 0.2
@@ -96,7 +98,8 @@ class Method(nn.Module):
 
     def view(self, **changes: Any) -> View:
         "A view as the method's settings describe it, with `changes`."
-        usual: dict[str, Any] = {"size": self.task.image_size, "scale": (self.min_crop, 1.0), "strengths": self.jitter}
+        size = self.view_size or self.task.image_size
+        usual: dict[str, Any] = {"size": size, "scale": (self.min_crop, 1.0), "strengths": self.jitter}
         usual |= {"flip": self.flip, "grey": self.grey, "blur": self.blur}
         return View(**usual | changes)
 

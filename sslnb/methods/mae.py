@@ -62,6 +62,7 @@ class MAE(OneView):
     decoder_dim: Annotated[int, Field(gt=0, multiple_of=32)] = 512
     decoder_depth: PositiveInt = 8
     min_crop = 0.2
+    view_size: None = None  # the decoder is built for whole images
 
     places: Tensor
 

@@ -9,7 +9,7 @@ __all__ = ['nt_xent', 'SimCLR']
 from typing import Any
 
 import torch
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -30,10 +30,15 @@ def nt_xent(first: Tensor, second: Tensor, temperature: float, batch: Batch) -> 
 class SimCLR(Method):
     temperature: PositiveFloat = 0.1
     hidden: PositiveInt = 2048
+    hidden_layers: NonNegativeInt = 1
     dim: PositiveInt = 128
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
+        if task.preset == "quick" and task.neck:
+            size = max(8, 4 * round(task.image_size * 3 / 16))
+            head = {"hidden": 512, "hidden_layers": 0, "dim": 256}
+            return head | {"temperature": 0.1, "min_crop": 0.15, "view_size": size}
         if task.preset == "quick":
             return {"temperature": 0.2, "hidden": 512}
         return {"temperature": 0.2, "dim": 256} if task.is_small else {"jitter": (0.8, 0.8, 0.8, 0.2)}
@@ -45,7 +50,7 @@ class SimCLR(Method):
         return {"optimizer": "lars", "base_lr": 0.4, "weight_decay": 1e-4}
 
     def build(self) -> None:
-        self.head = mlp(self.trunk.dim, self.hidden, self.dim, last_norm=True)
+        self.head = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim, last_norm=True)
 
     def loss(self, outputs: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         return nt_xent(*outputs, self.temperature, batch)

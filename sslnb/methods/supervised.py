@@ -30,7 +30,7 @@ class Supervised(OneView):
     def recipe(task: Task) -> dict[str, Any]:
         if task.preset in ("imagenet", "cifar10"):
             return {"optimizer": "sgd", "base_lr": 0.1, "weight_decay": 5e-4 if task.is_small else 1e-4}
-        return {"optimizer": "adamw", "base_lr": 3e-3}
+        return {} if task.preset == "quick" and task.neck else {"optimizer": "adamw", "base_lr": 3e-3}
 
     def build(self) -> None:
         self.head = nn.Linear(self.trunk.dim, len(self.task.classes))

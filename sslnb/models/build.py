@@ -28,6 +28,7 @@ from sslnb.models.architectures import (
     timm_net,
     timm_options,
 )
+from .convnet import neck_in
 from .layers import is_vit
 from .layouts import Weights, load_into
 from .trunk import Preprocessing, Trunk
@@ -149,6 +150,8 @@ def _new(source: Any, name: str, weights: Any, asked: dict[str, Any], size: int 
         small = small and (cut or "patch_size" in args)
         size = size or (args["img_size"] if isinstance(args.get("img_size"), int) else None)
     else:
+        if source == "convnet" and saved and (neck := neck_in(saved.tensors)):
+            args = {"neck": neck} | args
         net, cut = own_net(source, args), small and source != "convnet"
     if saved and stem == "auto" and has_small_stem(saved, net):
         small = cut = True

@@ -17,7 +17,7 @@ from .callback import Callback
 from .saving import model_state
 from .trainer import Trainer
 
-# %% ../../nbs/lib/training/monitor.ipynb #0291fefc
+# %% ../../nbs/lib/training/monitor.ipynb #471bce7b
 log = logging.getLogger("sslnb")
 
 

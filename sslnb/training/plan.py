@@ -34,7 +34,7 @@ from ..results.checkpoints import checkpoint_steps
 from ..results.run import Run
 from ..settings import FREE_TO_CHANGE, Settings
 from .callback import Callback, as_callback
-from .recipe import count_steps, fit_batch, optimiser_defaults, preset_defaults
+from .recipe import count_steps, fit_batch, optimiser_defaults, preset_defaults, trunk_defaults
 from .splits import labelled, open_data
 
 # %% ../../nbs/lib/training/plan.ipynb #d4811af8
@@ -92,6 +92,12 @@ def stored_args(method: type[Method], task: Task, stored: Mapping[str, Any]) -> 
     return {name: resolve(value) for name, value in stored.items() if name not in usual or usual[name] != value}
 
 
+def _says_the_same(given: Mapping[str, Any], earlier: Mapping[str, Any]) -> bool:
+    "Whether `given` are the settings that a run was given, perhaps with some of its defaults spelt out."
+    stored = earlier["settings"] | earlier["given"]
+    return given.keys() >= earlier["given"].keys() and all(stored.get(name) == given[name] for name in given)
+
+
 def _starting_weights(weights: Any, same_run: Run | None) -> tuple[Any, bool]:
     "The weights, and whether the run's own stand in for them: it does not need its source again, which may be gone."
     if weights in (None, "pretrained"):
@@ -143,7 +149,9 @@ def _sized(
     if own and settings.trunk is None and not spec:
         settings = settings.model_copy(update={"trunk": own[0], "trunk_args": own[1] | settings.trunk_args})
     defaults["batch_size"] = fit_batch(settings, kept.get("batch_size", defaults["batch_size"]), images, ranks)
-    return _filled(settings, defaults | ({"epochs": None} if settings.steps else {}), kept)
+    settings = _filled(settings, defaults | ({"epochs": None} if settings.steps else {}), kept)
+    added = {name: value for name, value in trunk_defaults(settings).items() if not kept or name in kept["trunk_args"]}
+    return settings.model_copy(update={"trunk_args": added | settings.trunk_args})
 
 
 def make_plan(asked: Settings, ranks: int = 1, run: Run | None = None) -> Plan:
@@ -151,18 +159,22 @@ def make_plan(asked: Settings, ranks: int = 1, run: Run | None = None) -> Plan:
     given, method_class = binding(asked), find_method(asked.method)
     _check_extras(asked, ranks)
     settings = _filled(asked, {"preset": "quick" if asked.data is None else None}, {})
-    earlier = run.read("run") if run else None
-    weights, stands_in = _starting_weights(asked.weights, run if earlier and earlier["given"] == given else None)
+    earlier = run.read("run") if run else {}
+    is_same_call = bool(earlier) and _says_the_same(given, earlier)
+    weights, stands_in = _starting_weights(asked.weights, run if is_same_call else None)
     is_pretrained = weights is not None or isinstance(asked.trunk, Trunk)
 
     value_range = getattr(asked.trunk if weights is None else weights, "value_range", None)
-    images, held_out, evaluated_on = open_data(settings, value_range)
+    # A stored run that is not marked `disjoint` trained on all of `data`, and goes on as it began.
+    disjoint = "disjoint" in earlier or not (run and checkpoint_steps(run.path))
+    images, held_out, evaluated_on = open_data(settings, value_range, disjoint)
     images = labelled(images, method_class) if method_class.needs_labels else images
     parts = {"data": images, "val_data": held_out}
     contents = {name: part and {"images": len(part), "fingerprint": part.fingerprint} for name, part in parts.items()}
-    kept = earlier["settings"] if earlier and (earlier["given"], earlier["contents"]) == (given, contents) else {}
+    kept = earlier["settings"] if is_same_call and earlier["contents"] == contents else {}
     settings = _sized(settings, method_class, images, weights, ranks, kept)
     batch_size = settings.batch_size or 0
+    has_neck = settings.trunk == "convnet" and bool(settings.trunk_args.get("neck")) and not is_pretrained
     steps = count_steps(settings.epochs, settings.steps, len(images) // batch_size)
 
     with generators_kept():
@@ -171,11 +183,11 @@ def make_plan(asked: Settings, ranks: int = 1, run: Run | None = None) -> Plan:
         trunk = build_trunk(settings.trunk, weights=weights, **{name: getattr(settings, name) for name in shape})
         trunk.value_range, size = images.value_range, trunk.preprocessing.size
         task = Task(size, len(images), batch_size // settings.accumulate, steps, images.classes, settings.preset)
-        task = replace(task, accumulate=settings.accumulate, pretrained=is_pretrained)
+        task = replace(task, accumulate=settings.accumulate, pretrained=is_pretrained, neck=has_neck)
         args = stored_args(method_class, task, kept["method_args"]) if kept else settings.method_args
         method = method_class(trunk, task, **args)
     method.views()  # refuses impossible ones
-    recipe = optimiser_defaults(settings, method.recipe(task), bool(batch_norms(trunk)), is_pretrained)
+    recipe = optimiser_defaults(settings, method.recipe(task), bool(batch_norms(trunk)), is_pretrained, has_neck)
     settings = _filled(settings, recipe | {"image_size": size}, kept).model_copy(update={"method_args": method.args})
 
     stored = {name: storable(value) for name, value in settings if name not in ("data", "val_data", "callbacks")}
@@ -185,12 +197,13 @@ def make_plan(asked: Settings, ranks: int = 1, run: Run | None = None) -> Plan:
     callbacks = [as_callback(callback) for callback in settings.callbacks]
     stored["callbacks"] = [name_of(type(callback)) for callback in callbacks]
     record = {
-        "given": given,
+        "given": earlier["given"] if kept else given,
         "settings": stored,
         "steps": steps,
         "task": storable(asdict(task)),
         "evaluated_on": evaluated_on,
         "contents": contents,
-        "start": earlier["start"] if earlier and stands_in else _describe_start(trunk, asked, is_pretrained),
+        **({"disjoint": True} if disjoint else {}),
+        "start": earlier["start"] if stands_in else _describe_start(trunk, asked, is_pretrained),
     }
     return Plan(settings, method, images, held_out, evaluated_on, callbacks, record)

@@ -28,7 +28,7 @@ def _without(images: Images, held_out: Images) -> Images | None:
     return images.subset(kept)
 
 
-def open_data(settings: Settings, value_range: Any = None) -> tuple[Images, Images | None, str]:
+def open_data(settings: Settings, value_range: Any = None, disjoint: bool = True) -> tuple[Images, Images | None, str]:
     "The training images, the held-out ones if there are any, and what those are: `val`, `test` or `train`."
     splits = open_splits(sample_folder() if settings.data is None else settings.data, settings.relocate)
     if "train" not in splits:
@@ -38,7 +38,7 @@ def open_data(settings: Settings, value_range: Any = None) -> tuple[Images, Imag
         given = open_splits(settings.val_data, settings.relocate)
         splits = {"val": given["train"]} if given.keys() == {"train"} else given
     name = next((name for name in ("val", "test") if name in splits), "train")
-    if settings.val_data is not None:
+    if settings.val_data is not None and disjoint:
         rest = _without(images, splits[name])
         images, name = (images, "train") if rest is None else (rest, name)
     images = open_images(images, limit=settings.limit, seed=settings.seed).scaled_as_trained(value_range)

@@ -79,7 +79,7 @@ class Trainer:
         if device.type == "cpu":
             trim_convolutions(self.method)
             write_out_attention(self.method)
-        self.optimiser = make_optimiser(self.method, self.settings)
+        self.optimiser = make_optimiser(self.method, self.settings, self.dtype)
         self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
         self.objective = Objective(self.method, device, self.dtype)
         self.model: nn.Module = self.objective
