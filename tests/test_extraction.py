@@ -61,7 +61,12 @@ def own(shapes, tmp_path):
 
 @pytest.fixture(scope="module")
 def runs(shapes, tmp_path_factory):
-    small = {"preset": "quick", "trunk_args": {"widths": [8, 16], "strides": [2, 2]}, "image_size": 16, **EXACT}
+    small = {
+        "preset": "quick",
+        "trunk_args": {"widths": [8, 16], "strides": [2, 2], "neck": []},
+        "image_size": 16,
+        **EXACT,
+    }
     return {
         method: sslnb.train(
             shapes, method=method, steps=steps, batch_size=24, out=tmp_path_factory.mktemp(method), **small

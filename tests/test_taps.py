@@ -35,7 +35,7 @@ def test_taps_that_see_only_padding_get_no_gradient(tiny, precision):
         def on_gradients(self, trainer):
             gradients.append(trainer.method.trunk.net[-1][0].weight.grad.clone())
 
-    shape = {"widths": [8, 8, 8, 64, 64], "strides": [2] * 5}  # the last layer's input is one pixel
+    shape = {"widths": [8, 8, 8, 64, 64], "strides": [2] * 5, "neck": []}  # the last layer's input is one pixel
     sslnb.train(**tiny | {"trunk_args": shape, "precision": precision}, eval_every=0, callbacks=[Look()])
     gradient = torch.stack(gradients)
     assert gradient[..., 1, 1].any() and gradient.count_nonzero() == gradient[..., 1, 1].count_nonzero()
