@@ -95,7 +95,9 @@ def join_store(place: Place, compute: Compute) -> dist.Store:
     "The store through which the ranks of `place`'s job set up their connections."
     timeout = timedelta(seconds=compute.timeout_s)
     if place.store_file:
-        return dist.FileStore(str(place.store_file))
+        store = dist.FileStore(str(place.store_file))
+        store.set_timeout(timeout)
+        return store
     if "MASTER_ADDR" in os.environ and "MASTER_PORT" in os.environ:
         return next(dist.rendezvous("env://", place.rank, place.size, timeout=timeout))[0]
     if compute.rendezvous is None:
