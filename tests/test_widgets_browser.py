@@ -66,6 +66,15 @@ def click(lab, name):
     lab.page.get_by_role("button", name=name, exact=True).click()
 
 
+def type_into(lab, label, text):
+    "Replace a box's text key by key, as a person does."
+    box = lab.page.get_by_label(label, exact=True)
+    box.click()
+    lab.page.keyboard.press("ControlOrMeta+a")
+    lab.page.keyboard.type(text)
+    expect(box).to_have_value(text)
+
+
 def expect_tiles(lab, rows):
     shown = "rows => String([...document.querySelectorAll('.tiles .tile')].map(tile => tile.dataset.row)) == rows"
     lab.page.wait_for_function(shown, arg=",".join(map(str, rows)))
@@ -92,7 +101,7 @@ def test_open_page_tick_name_merge_and_export(lab):
     expect_tiles(lab, members[::-1][1:25])
     assert lab.value("e.excluded.rows.tolist()") == members[-1:]
 
-    page.get_by_label("Cluster name").fill(MARKUP)
+    type_into(lab, "Cluster name", MARKUP)
     page.locator(".card[data-cluster='2']").click(delay=200)  # leaving the box saves it, and the click still counts
     expect(page.locator(".card[data-cluster='1'] b")).to_have_text(MARKUP)
     expect(page.get_by_label("Cluster name")).to_have_value("cluster 2")
@@ -149,7 +158,7 @@ def test_lasso_hover_zoom_and_neighbours(lab):
     expect(page.locator(".map")).not_to_have_attribute("data-points", "240")
     page.get_by_label("Colour by").select_option("by label")
     expect(page.locator(".legend")).to_contain_text(MARKUP)
-    page.get_by_label("Number of clusters").fill("6")
+    type_into(lab, "Number of clusters", "6")
     click(lab, "Cluster")
     expect(page.locator(".card")).to_have_count(6)
     assert lab.value("[e.clusters.k, e.error]") == [6, None]
@@ -211,7 +220,7 @@ def test_a_cell_of_the_confusion_matrix_opens_its_images_after_they_moved(lab):
     sslnb.Predictions.in_memory(block, **about, model_classes=features.classes).save(lab.folder / "predictions")
     show(lab, "e = sslnb.explore('predictions')")
     expect(lab.page.locator(".problem")).to_contain_text("no longer there")
-    lab.page.get_by_label("Image folder").fill("images")
+    type_into(lab, "Image folder", "images")
     click(lab, "Look there")
     expect(lab.page.locator(".problem")).to_be_hidden()
     lab.page.locator("[data-cell='0,1']").click()
@@ -255,7 +264,7 @@ def test_train_draws_its_own_curves(lab, tiny):
 
 def test_pictures_and_edits_outlive_the_kernel(lab):
     show(lab, "e = sslnb.explore('clusters', edits='restart')")
-    lab.page.get_by_label("Cluster name").fill("=1+1")
+    type_into(lab, "Cluster name", "=1+1")
     lab.page.keyboard.press("Enter")
     lab.until("e.names")
     lab.command("docmanager:save")

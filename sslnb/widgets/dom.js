@@ -6,7 +6,8 @@ function h(tag, props, ...children) {
   const element = document.createElement(name);
   element.classList.add(...classes);
   for (const [key, value] of Object.entries(props ?? {})) {
-    if (key.startsWith("on")) element[key] = value;
+    // A listener, because a handler that is set as a property cancels its event by returning false.
+    if (key.startsWith("on")) element.addEventListener(key.slice(2), value);
     else if (value != null && value !== false) element.setAttribute(key, value === true ? "" : value);
   }
   return fill(element, ...children);
