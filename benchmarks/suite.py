@@ -28,13 +28,18 @@ HERE = Path(__file__).resolve().parent
 GPU_SECONDS = 590
 
 
+def files_with_gpu_tests():
+    "The other files may import what a bare machine does not have."
+    return [file for file in sorted(HERE.parent.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text()]
+
+
 def parts(table, cifar10, photos, toy):
     "For each part, its command and the seconds that it must leave for those after it."
     small = ["--toy"] if toy else []
     once = ["--rounds", "1"] if toy or table == "gpu" else []
     if table == "gpu":
         return {
-            "tests": (["-m", "pytest", "-q", "-m", "gpu", "-n", "0" if toy else "4", HERE.parent / "tests"], 490),
+            "tests": (["-m", "pytest", "-q", "-m", "gpu", "-n", "0" if toy else "4", *files_with_gpu_tests()], 490),
             "analysis": (["analysis.py", cifar10, "--no-peers", "--weights", "random", *small, *once], 460),
             "training": (["training.py", cifar10, photos, "--table", "cuda", *small, *once], 320),
             "accuracy": (["accuracy.py", cifar10, "--epochs", "200", "--only", "sslnb", *small], 0),
