@@ -31,9 +31,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import sslnb
-from sslnb.analysis.neighbours import nearest
-from sslnb.analysis.shortlist import rough_dtype
-from sslnb.results.labels import match_labels
+from sslnb.analysis.neighbours import nearest, rough_dtype
+from sslnb.results.columns import match_labels
 
 OURS, PEERS = "sslnb", ("scikit-learn", "faiss")
 NEIGHBOURS, TEMPERATURE = 200, 0.1

@@ -22,13 +22,11 @@ from lightly.transforms import DINOTransform, SimCLRTransform
 from PIL import Image
 
 import sslnb
-from sslnb.data.cache import Decoded
-from sslnb.data.cutters import WorkerCutter
-from sslnb.data.loader import TrainLoader
-from sslnb.data.sampler import TrainSampler
-from sslnb.data.views import View
-from sslnb.distributed.hardware import tuned
-from sslnb.distributed.world import World
+from sslnb.data.loading.batch import TrainSampler, View
+from sslnb.data.loading.cache import Decoded
+from sslnb.data.loading.crops import WorkerCutter
+from sslnb.data.loading.loader import TrainLoader
+from sslnb.runtime.ranks import World
 from sslnb.settings import Settings
 
 # lightly's defaults, view for view.
@@ -62,7 +60,7 @@ def compare(name, folder, views, transform, batch_size, seconds):
     rates, endless = {kind: [] for kind in ["lightly", *ours]}, itertools.chain.from_iterable(itertools.repeat(theirs))
     for _ in range(3):
         rates["lightly"].append(per_cpu_second(endless, batch_size, seconds))
-        with tuned(world.device):
+        with world.device.tuned():
             for kind, batches in ours.items():
                 rates[kind].append(per_cpu_second(batches, batch_size, seconds))
     peer = statistics.median(rates.pop("lightly"))

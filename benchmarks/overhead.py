@@ -14,7 +14,7 @@ import time
 import psutil
 
 import sslnb
-from sslnb.training.saving import Checkpoints
+from sslnb.training.callbacks.checkpoints import Checkpoints
 from sslnb.training.trainer import Trainer
 
 

@@ -17,7 +17,7 @@ from lightly.data import LightlyDataset
 from lightly.models import modules, utils
 from torch import nn
 
-from sslnb.distributed.hardware import compute_dtype
+from sslnb.runtime.device import find_device
 
 
 def make_trunk(work):
@@ -83,7 +83,7 @@ def train(work, folder, steps, tuned, seed=0):
     "Yields the model after each of `steps`."
     torch.manual_seed(seed)
     torch.backends.cudnn.benchmark = tuned
-    has_bf16 = compute_dtype("auto", torch.device(DEVICE)) == torch.bfloat16
+    has_bf16 = find_device(DEVICE).dtype == torch.bfloat16
     layout = torch.channels_last if tuned else torch.contiguous_format
     model = {"simclr": SimCLR, "swav": SwAV, "dino": DINO}[work.method](work).to(DEVICE, memory_format=layout)
     if work.method == "simclr":

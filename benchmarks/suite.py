@@ -10,7 +10,6 @@ The benchmarks need Linux.
 """
 
 import os
-import platform
 import signal
 import subprocess
 import sys
@@ -22,7 +21,7 @@ from pathlib import Path
 import torch
 from contest import DEVICE, parser_for
 
-from sslnb.distributed.hardware import compute_dtype
+from sslnb.runtime.device import find_device
 
 HERE = Path(__file__).resolve().parent
 GPU_SECONDS = 590
@@ -94,9 +93,8 @@ def main():
     # Where these two are set, they tie OpenBLAS to older instructions, which would slow the peers.
     environment = {name: os.environ[name] for name in os.environ.keys() - {"OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"}}
     environment |= {"HF_HUB_OFFLINE": "1"} if args.table == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
-    device = torch.device(DEVICE if args.table == "gpu" else "cpu")
-    name = torch.cuda.get_device_name() if device.type == "cuda" else f"{platform.machine()} CPU"
-    print(f"# {name}, {len(os.sched_getaffinity(0))} cores, {compute_dtype('auto', device)}, torch {torch.__version__}")
+    device = find_device(DEVICE if args.table == "gpu" else "cpu")
+    print(f"# {device.name}, {len(os.sched_getaffinity(0))} cores, {device.dtype}, torch {torch.__version__}")
     troubles = 0
     with tempfile.NamedTemporaryFile("w", prefix="sslnb-bench-", suffix=".log", delete=False) as log:
         for part in args.only or chosen:

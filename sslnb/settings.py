@@ -17,7 +17,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from pydantic import NonNegativeInt as Count
 from pydantic import PositiveInt as Positive
 
-from .references import unknown
+from .messages import unknown
 
 # %% ../nbs/lib/settings.ipynb #f143a007
 def _structured(value: Any) -> Any:

@@ -1,17 +1,18 @@
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
+from gpus import eight_gpus
 from PIL import Image
 
 
-def pytest_collection_modifyitems(items):
-    for item in items:
-        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+@pytest.fixture(autouse=True)
+def gpus_for_marked_tests(request):
+    with eight_gpus() if request.node.get_closest_marker("gpu") else nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

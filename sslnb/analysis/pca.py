@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .chunks import Rows, check_widths
-from .products import dots
+from .chunks import Rows, check_widths, dots
 
 # %% ../../nbs/lib/analysis/pca.ipynb #34924abf
 WIDEST_COVARIANCE = 4096

@@ -11,11 +11,11 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..distributed.hardware import environment_kept
-from ..distributed.launcher import count_ranks, describe_ranks, is_speaker, run_on_ranks
+from ..runtime.device import environment_kept
+from ..runtime.launcher import count_ranks, describe_ranks, is_speaker, run_on_ranks
 from ..settings import Settings, as_list, validate
 from ..training.plan import make_plan
-from ..training.timing import Trial, time_plan
+from ..training.throughput import Trial, time_plan
 
 # %% ../../nbs/lib/api/benchmark.ipynb #346db24f
 class BenchmarkSettings(Settings):
@@ -76,7 +76,7 @@ class LoaderSpeed:
 
     def show(self) -> Any:
         "The loader's rate for each worker count, beside the model's."
-        from sslnb.widgets.plot import Plot
+        from sslnb.figures.grids import Plot
 
         plot = Plot((5.5, 2.6), layout="constrained")
         axes, places = plot.add_subplot(), [str(trial.workers) for trial in self.trials]

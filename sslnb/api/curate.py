@@ -13,12 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from ..analysis.chunks import Array, Device
-from ..analysis.duplicates import SIDE, best_matches, duplicate_groups, thumbnail
+from ..analysis.curation import SIDE, best_matches, duplicate_groups, label_doubts, neighbour_distances, thumbnail
 from ..analysis.neighbours import nearest
-from ..analysis.oddities import label_doubts, neighbour_distances
-from ..data.decoding import UnreadableImage
+from ..data.decoding.decoder import UnreadableImage
 from ..data.images import read_path
-from ..references import unknown
+from ..messages import unknown
 from ..results.features import Features, FeaturesLike
 from ..results.findings import Findings
 

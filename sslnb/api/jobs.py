@@ -13,15 +13,14 @@ from pydantic import Field, PositiveInt, model_validator
 
 from .train import train
 from ..data.images import Images
-from ..data.sample import sample_folder
-from ..data.sources import open_images, open_splits
-from ..distributed.launcher import spans_callers
+from ..data.sources import open_images, open_splits, sample_folder
 from ..extraction.settings import Extraction, FeatureExtraction, Listed, PredictionExtraction
 from ..methods.base import Method
 from ..methods.names import find_method
 from ..results.run import Run, is_run
+from ..runtime.launcher import spans_callers
 from ..settings import Compute, Lower, PathText, Source
-from ..training.folder import new_folder
+from ..training.run_folder import new_folder
 
 # %% ../../nbs/lib/api/jobs.ipynb #50407b7a
 class Job(Extraction):

@@ -13,18 +13,18 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from .progress import following
-from ..distributed.hardware import environment_kept
-from ..distributed.job import Job, RankError
-from ..distributed.launcher import count_ranks, describe_ranks, is_speaker, run_on_ranks, spans_callers
-from ..distributed.lifetime import deferred_signals, stop_requested
-from ..distributed.meeting import joins_job
-from ..references import short_name, without_credentials
+from ..identity import short_name
+from ..messages import without_credentials
 from ..results.run import Run
+from ..runtime.device import environment_kept
+from ..runtime.launcher import Job, RankError, count_ranks, describe_ranks, is_speaker, run_on_ranks, spans_callers
+from ..runtime.rendezvous import joins_job
+from ..runtime.signals import deferred_signals, stop_requested
 from ..settings import Settings, validate
-from ..training.folder import earlier_record, is_finished, new_folder, take_folder
 from ..training.plan import Plan, make_plan
 from ..training.rank import train_rank
+from ..training.run_folder import earlier_record, is_finished, new_folder, take_folder
+from ..widgets.progress import following
 
 # %% ../../nbs/lib/api/train.ipynb #a2baa715
 @contextmanager

@@ -16,13 +16,11 @@ from typing import Any
 import numpy as np
 import PIL
 
-from .decoding import DECODER_VERSION, UnreadableImage, decode, reading
-from .pixels import ValueRange
-from .ranges import SampledRange, check_scale, sample_rows
-from .rows import Joined, Rows, digest
-from .tars import open_member
-from .texts import Texts, unique_names
-from ..results.summary import class_counts, data_url, spread_rows, summary_html
+from .decoding.decoder import DECODER_VERSION, UnreadableImage, decode, reading
+from .decoding.pixels import ValueRange
+from .decoding.value_range import SampledRange, check_scale, sample_rows
+from .storage import Joined, Rows, Texts, digest, open_member, unique_names
+from ..figures.summary import class_counts, data_url, spread_rows, summary_html
 
 # %% ../../nbs/lib/data/images.ipynb #5e9aa156
 def require_mostly_readable(skipped: Mapping[str, str], total: int, description: str) -> None:

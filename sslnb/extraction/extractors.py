@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.rows import digest_each
+from ..data.storage import digest_each
+from ..identity import name_of
 from ..models.layers import OUTPUT
 from ..models.trunk import Trunk
-from ..references import name_of
 from ..results.clusters import Clusters
 from ..results.features import Features
 from ..results.predictions import Predictions

@@ -16,10 +16,9 @@ import torch
 from pydantic import Field, create_model
 from torch import Tensor, nn
 
-from ..data.batch import Batch
-from ..data.views import View
-from ..distributed.batchnorm import batch_norms
+from ..data.loading.batch import Batch, View
 from ..models.trunk import Trunk
+from ..runtime.collectives import batch_norms
 from ..settings import Group, validate
 
 # %% ../../nbs/lib/methods/base.ipynb #f45538d2

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
-from ..data.batch import Batch
+from ..data.loading.batch import Batch
 from .base import Task
 from .simsiam import cosine_loss
 from .teacher import Taught

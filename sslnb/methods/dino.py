@@ -13,14 +13,14 @@ from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.batch import Batch
-from ..distributed.batchnorm import batch_norms
+from ..data.loading.batch import Batch
 from .base import Share, Task
 from .swav import prototype_use, sinkhorn, swapped_loss
 from .teacher import Taught
 from .views import LocalViews, UnlikeViews
 from ..models.heads import Prototypes, mlp
 from ..models.trunk import Trunk
+from ..runtime.collectives import batch_norms
 
 # %% ../../nbs/lib/methods/dino.ipynb #715bb753
 class Head(nn.Module):

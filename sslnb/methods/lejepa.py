@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data.batch import Batch
+from ..data.loading.batch import Batch
 from .base import Share, Task
 from .views import LocalViews, UnlikeViews
 from ..models.heads import mlp

@@ -13,11 +13,11 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.batch import Batch
+from ..data.loading.batch import Batch
+from ..identity import is_reference
 from .base import Task
 from .views import OneView
 from ..models.trunk import Trunk
-from ..references import is_reference
 
 # %% ../../nbs/lib/methods/mae.ipynb #c65eaecf
 def patch_grid(trunk: Trunk) -> tuple[int, int]:

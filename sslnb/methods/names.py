@@ -8,8 +8,9 @@ __all__ = ['METHODS', 'find_method']
 # %% ../../nbs/lib/methods/names.ipynb #d33847f8
 from typing import Any
 
+from ..identity import is_reference, resolve
+from ..messages import unknown
 from .base import Method
-from ..references import is_reference, resolve, unknown
 
 # %% ../../nbs/lib/methods/names.ipynb #584c95c4
 _CLASSES = (

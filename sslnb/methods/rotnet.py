@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.batch import Batch
+from ..data.loading.batch import Batch
 from .base import Task
 from .views import OneView
 

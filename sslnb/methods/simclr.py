@@ -13,7 +13,7 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data.batch import Batch
+from ..data.loading.batch import Batch
 from .base import Method, Task
 from ..models.heads import mlp
 

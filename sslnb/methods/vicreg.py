@@ -12,7 +12,7 @@ from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..data.batch import Batch
+from ..data.loading.batch import Batch
 from .barlow import Expanding, split_product
 from .base import Task
 

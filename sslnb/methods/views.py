@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from ..data.views import View
+from ..data.loading.batch import View
 from .base import Method, Share, Task
 
 # %% ../../nbs/lib/methods/views.ipynb #b386bc3a

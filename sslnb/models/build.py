@@ -16,11 +16,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from .adapting import can_shrink_stem, replace_batch_norm, shrink_stem
+from ..identity import is_reference, name_of, resolve
+from ..interop.checkpoints import Weights, check_unseen, has_small_stem, implied_args, load_into, stem_padding
+from ..messages import unknown
 from sslnb.models.architectures import (
     any_size_args,
     check_trunk_name,
     is_timm_name,
+    neck_in,
     own_net,
     pretrained_net,
     reset_weights,
@@ -28,13 +31,10 @@ from sslnb.models.architectures import (
     timm_net,
     timm_options,
 )
-from .convnet import neck_in
 from .layers import is_vit
-from .layouts import Weights, load_into
+from .surgery import can_shrink_stem, replace_batch_norm, shrink_stem
 from .trunk import Preprocessing, Trunk
-from .unseen import check_unseen, has_small_stem, implied_args, stem_padding
 from .weights import read_weights
-from ..references import is_reference, name_of, resolve, unknown
 
 # %% ../../nbs/lib/models/build.ipynb #4f3560a2
 SMALL_IMAGE = 64

@@ -16,10 +16,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from .layers import OUTPUT, name_layers, parse_pooling, pool
-from .recompute import in_segments, plan_segments
-from .tracing import Call, parameters_behind, trace
-from ..references import unknown
+from ..messages import unknown
+from .checkpointing import in_segments, plan_segments
+from .layers import OUTPUT, Call, name_layers, parameters_behind, parse_pooling, pool, trace
 
 # %% ../../nbs/lib/models/trunk.ipynb #68883d8b
 @dataclass(frozen=True)

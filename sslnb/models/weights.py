@@ -25,10 +25,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 
 from ..files import atomic_write, check_stamp, stamp
-from .layouts import Weights, find_trunk
-from ..references import without_credentials
-from ..results.checkpoints import read_checkpoint
-from ..results.run import Run
+from ..interop.checkpoints import Weights, find_trunk
+from ..messages import without_credentials
+from ..results.run import Run, read_checkpoint
 
 # %% ../../nbs/lib/models/weights.ipynb #01ed934b
 def is_url(source: Any) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..files import atomic_write, read_record, write_record
-from .folder import save_array
+from .storage import save_array
 
 # %% ../../nbs/lib/results/exports.ipynb #20e33deb
 def _cell(value: Any) -> Any:

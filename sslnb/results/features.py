@@ -12,7 +12,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ..references import unknown
+from ..messages import unknown
 from .result import Result
 
 # %% ../../nbs/lib/results/features.ipynb #4b16cebf

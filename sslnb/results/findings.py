@@ -14,8 +14,8 @@ from typing import Any
 
 import numpy as np
 
+from .columns import Paths
 from .exports import class_names, write_csv
-from .paths import Paths
 from .result import Result, grids
 
 # %% ../../nbs/lib/results/findings.ipynb #0a6bcf81

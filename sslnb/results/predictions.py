@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
+from .columns import relabel
 from .exports import class_names, write_csv, write_file_list
-from .folder import row_blocks
-from .labels import relabel
 from .result import Result, grids
 from .score import Score
+from .storage import row_blocks
 
 # %% ../../nbs/lib/results/predictions.ipynb #49584384
 class Predictions(Result):

@@ -13,10 +13,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from .folder import Blocks, check_target, read_folder, row_blocks, write_folder
-from .labels import encode_labels
-from .paths import Paths
-from .summary import class_counts, spread_rows, summary_html
+from ..figures.summary import class_counts, spread_rows, summary_html
+from .columns import Paths, encode_labels
+from .storage import Blocks, check_target, read_folder, row_blocks, write_folder
 
 # %% ../../nbs/lib/results/result.ipynb #0394eaaf
 def _describe(
@@ -51,7 +50,7 @@ def _describe(
 
 def grids() -> Any:
     "The code that draws results. It lives on a higher floor, and loads when it is first wanted."
-    from sslnb.widgets import grids
+    from sslnb.results import grids
 
     return grids
 
@@ -161,7 +160,7 @@ class Result:
         return spread_rows(len(self))
 
     def _repr_html_(self) -> str:
-        from sslnb.widgets.pictures import Pictures
+        from sslnb.results.pictures import Pictures
 
         facts = {
             "holds": " · ".join(self._summary()),

@@ -10,8 +10,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..figures.summary import summary_html
 from ..files import read_record, write_record
-from .summary import summary_html
 
 # %% ../../nbs/lib/results/score.ipynb #f561472a
 @dataclass(frozen=True, repr=False)

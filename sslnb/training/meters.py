@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..distributed.world import World
+from ..runtime.ranks import World
 
 # %% ../../nbs/lib/training/meters.ipynb #0f81a26a
 class Meters:

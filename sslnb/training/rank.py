@@ -12,26 +12,22 @@ import platform
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
-import torch
-
-from ..data.seeding import generators_kept
-from ..distributed.hardware import batch_fits, compute_dtype, tuned
-from ..distributed.world import World, current_world
-from ..references import without_credentials
-from ..results.claims import claim
+from ..messages import without_credentials
 from ..results.run import Run
 from ..results.status import Status, logging_to
-from .callback import Callback
-from .evaluation import Evaluation
-from .logs import Metrics, TensorBoard
-from .monitor import BestCheckpoint, EarlyStopping
+from ..runtime.device import batch_fits
+from ..runtime.locks import claim
+from ..runtime.ranks import World, current_world
+from ..runtime.seeding import generators_kept
+from .callbacks.base import Callback
+from .callbacks.checkpoints import BestCheckpoint, Checkpoints, EarlyStopping, resume
+from .callbacks.evaluation import Evaluation, OnlineProbe
+from .callbacks.reporting import Metrics, Progress, Skipped, TensorBoard, is_asked_to_stop
 from .plan import Plan
-from .probe import OnlineProbe
-from .progress import Progress, Skipped, is_asked_to_stop
-from .saving import Checkpoints, resume
 from .trainer import Trainer
 
 # %% ../../nbs/lib/training/rank.ipynb #8f851789
@@ -41,15 +37,14 @@ _RECORDED = ("CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS", "NCCL_SOCKET_IFNAME", "N
 
 def describe_environment(world: World, precision: str) -> dict[str, Any]:
     "Versions and hardware."
-    on_gpu = world.device.type == "cuda"
     return {
         "python": platform.python_version(),
         **{package: version(package) for package in ("sslnb", "torch", "timm", "numpy", "pillow")},
-        "device": torch.cuda.get_device_name(world.device) if on_gpu else f"{platform.machine()} CPU",
+        "device": world.device.name,
         "ranks": world.size,
         "machines": len(set(world.machines)),
         "cores_per_rank": world.cores,
-        "precision": str(compute_dtype(precision, world.device)).removeprefix("torch."),
+        "precision": str(replace(world.device, precision=precision).dtype).removeprefix("torch."),
         "variables": {name: os.environ[name] for name in _RECORDED if name in os.environ},
     }
 
@@ -58,7 +53,7 @@ def _callbacks(plan: Plan, world: World, status: Status) -> list[Callback]:
     evaluation, method = Evaluation(plan), plan.method
     callbacks: list[Callback] = [Metrics(), Progress(status), evaluation]
     if evaluation.encode_voters and evaluation.every and not method.needs_labels:
-        callbacks.append(OnlineProbe(method.trunk.dim, len(plan.images.classes), world.device))
+        callbacks.append(OnlineProbe(method.trunk.dim, len(plan.images.classes), world.device.where))
     callbacks += [*plan.callbacks, Skipped(), BestCheckpoint(plan.settings), EarlyStopping(plan.settings)]
     if plan.settings.tensorboard and world.rank == 0:
         callbacks.append(TensorBoard())
@@ -108,9 +103,9 @@ def train_rank(plan: Plan, run: Run) -> None:
             stack.enter_context(claim(run.path, "writer"))
             run.write("environment", describe_environment(world, plan.settings.precision))
         stack.enter_context(logging_to(run.path / "logs" / f"rank-{world.rank}.log", status))
-        stack.enter_context(tuned(world.device, plan.settings.deterministic, plan.settings.precision))
+        stack.enter_context(replace(world.device, precision=plan.settings.precision).tuned(plan.settings.deterministic))
         stack.enter_context(generators_kept())
-        log.info(f"Rank {world.rank} of {world.size} on {world.device}, with {world.cores} cores.")
+        log.info(f"Rank {world.rank} of {world.size} on {world.device.where}, with {world.cores} cores.")
         try:
             finished = _train(plan, run, world, status)
         except Exception as error:

@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,20 +19,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..data.batch import Batch
 from ..data.devices import map_tensors
-from ..data.loader import TrainLoader
-from ..data.sampler import Stream, TrainSampler
-from ..data.seeding import seed_generators
-from ..distributed.batchnorm import synchronise_batch_norm
-from ..distributed.hardware import autocast, compute_dtype
-from ..distributed.world import World
+from ..data.loading.batch import Batch, Stream, TrainSampler
+from ..data.loading.loader import TrainLoader
+from ..messages import unknown
 from ..methods.base import Method
-from ..models.attention import write_out_attention
-from ..models.taps import trim_convolutions
-from ..references import unknown
 from ..results.run import Run
-from .callback import Callback
+from ..runtime.collectives import synchronise_batch_norm
+from ..runtime.cpu import trim_convolutions, write_out_attention
+from ..runtime.device import Device
+from ..runtime.ranks import World
+from ..runtime.seeding import seed_generators
+from .callbacks.base import Callback
 from .meters import Meters
 from .optimisers import make_optimiser, rate_factor
 from .plan import Plan
@@ -40,13 +39,13 @@ from .plan import Plan
 class Objective(nn.Module):
     "A method's loss for a batch."
 
-    def __init__(self, method: Method, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, method: Method, device: Device) -> None:
         super().__init__()
-        self.method, self.device, self.dtype = method, device, dtype
+        self.method, self.device = method, device
         self.heads = [p for name, p in method.named_parameters() if p.requires_grad and not name.startswith("trunk.")]
 
     def forward(self, batch: Batch) -> Tensor:
-        with autocast(self.device, self.dtype):
+        with self.device.autocast():
             outputs = self.method(batch)
         loss = self.method.loss(map_tensors(lambda x: x.float() if x.is_floating_point() else x, outputs), batch)
         if not isinstance(loss, Tensor) or loss.ndim:
@@ -72,16 +71,16 @@ class Trainer:
         self.evaluation: Any = None
         self._requests: set[str] = set()
 
-        device, self.dtype = world.device, compute_dtype(self.settings.precision, world.device)
-        self.method = plan.method.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        device = self.device = replace(world.device, precision=self.settings.precision)
+        self.method = plan.method.to(device.where, memory_format=torch.channels_last)  # type: ignore[call-overload]
         synchronise_batch_norm(self.method, world, self.settings.sync_bn)
         self.method.train()  # frozen parts of a trunk put their new norms back in eval mode
-        if device.type == "cpu":
+        if not device.is_gpu:
             trim_convolutions(self.method)
             write_out_attention(self.method)
-        self.optimiser = make_optimiser(self.method, self.settings, self.dtype)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
-        self.objective = Objective(self.method, device, self.dtype)
+        self.optimiser = make_optimiser(self.method, self.settings, device.dtype)
+        self.scaler = torch.amp.GradScaler(device.where.type, enabled=device.dtype == torch.float16)
+        self.objective = Objective(self.method, device)
         self.model: nn.Module = self.objective
         if world.size > 1:
             for buffer in self.method.buffers():  # DDP makes the parameters agree, but then not these
@@ -195,8 +194,7 @@ class Trainer:
             np.random.SeedSequence([self.settings.seed, Stream.TORCH, step, self.world.rank]).generate_state(1)[0]
         )
         seed_generators(seed)
-        if self.world.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
+        self.device.seed(seed)
 
     def _sampler(self, start: int, stop: int) -> TrainSampler:
         settings, images = self.settings, len(self.loader.source.images)
@@ -209,8 +207,7 @@ class Trainer:
         started = time.perf_counter()
         yield
         if self.settings.profile:
-            if self.world.device.type == "cuda":
-                torch.cuda.synchronize()
+            self.device.wait()
             passes = 1 if part == "optimiser" else self.settings.accumulate
             self.meters.add(f"ms_{part}", 1000 * passes * (time.perf_counter() - started), self.step)
 

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ..figures.curves import charts
+from ..figures.summary import summary_html
+from ..results.history import COLOURS, History, differences, run_names
 from ..results.run import Run, is_run
 from ..results.status import describe
-from ..results.summary import summary_html
-from .charts import charts
-from .curves import COLOURS, History, differences, run_names
-from .kernel import is_attended
 from .live import Live, action
+from .progress import is_attended
 
 # %% ../../nbs/lib/widgets/watch.ipynb #2f98e77a
 class Watch(Live):

@@ -1,0 +1,278 @@
+"""The widgets in a real JupyterLab, worked with the mouse and keyboard, and judged by what the kernel then holds."""
+
+import csv
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from lab import CHROMIUM, PATIENCE_S, jupyterlab
+from matplotlib.path import Path as Polygon
+from playwright.sync_api import expect
+
+import sslnb
+from sslnb.data.sources import sample_folder
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.xdist_group("browser"),
+    pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="needs chromium on PATH"),
+]
+expect.set_options(timeout=1000 * PATIENCE_S)
+MARKUP = "<img src=x>"
+SLOW_RUN = """
+import sys, time, sslnb
+
+class Slow(sslnb.Callback):
+    def on_step_end(self, trainer):
+        time.sleep(0.05)
+
+sslnb.train(**{settings!r}, callbacks=[Slow()])
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    assert CHROMIUM, "The browser tests need chromium on PATH."
+    folder, sample = tmp_path_factory.mktemp("lab"), sslnb.open_images(sample_folder(), limit=240)
+    (folder / "images").mkdir()
+    paths = [shutil.copy(path, folder / f"images/{row}.png") for row, path in enumerate(sample.paths)]
+    pixels = np.stack([sample.read(row)[..., 0].ravel() for row in range(len(sample))])
+    features = sslnb.Features.from_arrays(pixels, sample.labels, paths, [MARKUP, *sample.classes[1:]])
+    sslnb.kmeans(features.save(folder / "features"), 4, out=folder / "clusters")
+    with jupyterlab(folder) as lab:
+        yield lab
+
+
+@pytest.fixture
+def lab(server):
+    yield server
+    complaints, server.complaints[:] = list(server.complaints), []
+    # After a restart, JupyterLab's own code complains of the old kernel. Ours shows in a stack as a blob.
+    gone = ("widget model not found", "Cannot send")
+    assert [text for text in complaints if "blob:" in text or not any(part in text for part in gone)] == []
+
+
+def show(lab, code):
+    "Run `code`, which makes the view `e`, and wait until the new view is on the page."
+    lab.run(f"import sslnb\n{code}\ne")
+    expect(lab.page.locator(".sslnb")).to_be_visible()
+
+
+def click(lab, name):
+    lab.page.get_by_role("button", name=name, exact=True).click()
+
+
+def type_into(lab, label, text):
+    "Replace a box's text key by key, as a person does."
+    box = lab.page.get_by_label(label, exact=True)
+    box.click()
+    lab.page.keyboard.press("ControlOrMeta+a")
+    lab.page.keyboard.type(text)
+    expect(box).to_have_value(text)
+
+
+def expect_tiles(lab, rows):
+    shown = "rows => String([...document.querySelectorAll('.tiles .tile')].map(tile => tile.dataset.row)) == rows"
+    lab.page.wait_for_function(shown, arg=",".join(map(str, rows)))
+
+
+def test_open_page_tick_name_merge_and_export(lab):
+    page, clusters = lab.page, sslnb.Clusters(lab.folder / "clusters")
+    show(lab, "e = sslnb.explore('clusters')")
+    expect(page.locator(".card")).to_have_count(4)
+    expect(page.get_by_text("Run this cell to explore them.")).to_be_hidden()
+    widgets = lab.value(count := "len(__import__('ipywidgets').widgets.widget._instances)")
+
+    page.locator(".card[data-cluster='1']").click()
+    members = clusters.members(1).tolist()
+    expect_tiles(lab, members[:24])
+    assert lab.value("e.selection.rows.tolist()") == members
+    click(lab, "Next images")
+    expect_tiles(lab, members[24:48])
+    page.get_by_label("Order", exact=True).select_option("least typical")
+    expect_tiles(lab, members[::-1][:24])
+
+    page.locator(".tiles input").first.check()
+    click(lab, "Exclude 1 ticked")
+    expect_tiles(lab, members[::-1][1:25])
+    assert lab.value("e.excluded.rows.tolist()") == members[-1:]
+
+    type_into(lab, "Cluster name", MARKUP)
+    page.locator(".card[data-cluster='2']").click(delay=200)  # leaving the box saves it, and the click still counts
+    expect(page.locator(".card[data-cluster='1'] b")).to_have_text(MARKUP)
+    expect(page.get_by_label("Cluster name")).to_have_value("cluster 2")
+    page.get_by_label("Merge into").select_option(label=MARKUP)
+    expect(page.locator(".card")).to_have_count(3)
+    click(lab, "Undo")
+    expect(page.locator(".card")).to_have_count(4)
+    assert lab.value("e.names") == {"1": MARKUP}
+
+    click(lab, "Export")
+    click(lab, "Write list")
+    expect(page.get_by_text("Wrote 239 images")).to_be_visible()
+    with (lab.folder / "curated.csv").open() as file:
+        named = {row["path"] for row in csv.DictReader(file) if row["label"] == MARKUP}
+    assert named == set(clusters.paths[members[:-1]])
+    click(lab, "Write list")
+    expect(page.locator(".sslnb .error")).to_contain_text("curated.csv exists")
+    assert lab.value(count) == widgets
+
+
+def test_lasso_hover_zoom_and_neighbours(lab):
+    page = lab.page
+    show(lab, "e = sslnb.explore('clusters', edits='lasso')")
+    expect(page.locator(".map")).to_have_attribute("data-points", "240")
+    click(lab, "Images")
+    box = page.locator(".overlay").bounding_box()
+    corner, size = np.array([box["x"], box["y"]]), np.array([box["width"], box["height"]])
+    pixels = corner + 20 + np.array(lab.value("e.places.tolist()")) / 65535 * (size - 40)
+
+    triangle = corner + size * [[0.02, 0.02], [0.97, 0.1], [0.3, 0.95]]
+    page.mouse.move(*triangle[0])
+    page.mouse.down()
+    for point in triangle[1:]:
+        page.mouse.move(*point, steps=3)
+    page.mouse.up()
+    expect(page.locator(".what")).to_have_text("lasso")
+    surely, perhaps = (set(np.flatnonzero(Polygon(triangle).contains_points(pixels, radius=r))) for r in (-5, 5))
+    assert len(surely) > 30 and len(perhaps) < 220
+    assert surely <= set(lab.value("e.selection.rows.tolist()")) <= perhaps
+
+    row = int(np.sort(np.linalg.norm(pixels[:, None] - pixels, axis=2))[:, 1].argmax())  # the loneliest point
+    page.mouse.move(*pixels[row])
+    expect(page.locator(".tip img")).to_be_visible()
+    page.mouse.click(*pixels[row])
+    expect(page.locator(".path")).to_have_text(str(lab.folder / f"images/{row}.png"))
+    nearest = sslnb.nearest_images(lab.folder / "features", row, 24).rows.tolist()
+    expect(page.locator(".neighbours .tile").first).to_have_attribute("data-row", str(nearest[0]))
+    click(lab, "More like it")
+    expect_tiles(lab, nearest)
+    page.locator(".tiles .tile button").nth(2).click()
+    lab.until(f"e.look.row == {nearest[2]}")
+
+    click(lab, "Zoom in")
+    expect(page.locator(".map")).not_to_have_attribute("data-points", "240")
+    page.get_by_label("Colour by").select_option("by label")
+    expect(page.locator(".legend")).to_contain_text(MARKUP)
+    type_into(lab, "Number of clusters", "6")
+    click(lab, "Cluster")
+    expect(page.locator(".card")).to_have_count(6)
+    assert lab.value("[e.clusters.k, e.error]") == [6, None]
+
+
+def test_a_point_is_where_panning_and_the_wheel_have_moved_it(lab):
+    page = lab.page
+    show(lab, "e = sslnb.explore('clusters', edits='moves')")
+    expect(page.locator(".map")).to_have_attribute("data-points", "240")
+    click(lab, "Images")
+    click(lab, "Pan")
+    box = page.locator(".overlay").bounding_box()
+    corner, size = np.array([box["x"], box["y"]]), np.array([box["width"], box["height"]])
+    pixels, middle = corner + 20 + np.array(lab.value("e.places.tolist()")) / 65535 * (size - 40), corner + size / 2
+    row = int(np.sort(np.linalg.norm(pixels[:, None] - pixels, axis=2))[:, 1].argmax())
+
+    page.mouse.move(*pixels[row])
+    page.mouse.down()
+    page.mouse.move(*middle, steps=4)
+    page.mouse.up()
+    page.wait_for_function("document.querySelector('.map').dataset.points < 240")
+    panned = page.locator(".map").get_attribute("data-points")
+    page.mouse.wheel(0, -500)  # about the pointer, which is on that point
+    page.wait_for_function("n => document.querySelector('.map').dataset.points < n", arg=int(panned))
+    page.mouse.click(*middle)
+    expect(page.locator(".path")).to_have_text(str(lab.folder / f"images/{row}.png"))
+    assert lab.value("int(e.look.row)") == row
+
+
+def test_search_by_an_uploaded_or_dropped_image(lab):
+    show(
+        lab,
+        "trunk = sslnb.load_trunk('convnet', weights=None)\n"
+        "features = sslnb.extract_features(trunk, 'images', limit=30, workers=0)\n"
+        "e = sslnb.explore(features, model=trunk)",
+    )
+    copy = shutil.copy(lab.value("features.paths[11]"), lab.folder / "outside.png")
+    lab.page.locator("[type=file]").last.set_input_files(copy)
+    expect(lab.page.locator(".what")).to_have_text("most like outside.png")
+    assert lab.value("int(e.selection.rows[0])") == 11
+    dropped = lab.page.evaluate_handle(
+        """bytes => {
+            const transfer = new DataTransfer();
+            transfer.items.add(new File([new Uint8Array(bytes)], "dropped.png", { type: "image/png" }));
+            return transfer;
+        }""",
+        list(Path(lab.value("features.paths[5]")).read_bytes()),
+    )
+    lab.page.locator(".sslnb").dispatch_event("drop", {"dataTransfer": dropped})
+    expect(lab.page.locator(".what")).to_have_text("most like dropped.png")
+    assert lab.value("int(e.selection.rows[0])") == 5
+
+
+def test_a_cell_of_the_confusion_matrix_opens_its_images_after_they_moved(lab):
+    features = sslnb.Features(lab.folder / "features")
+    guesses = np.where(np.arange(240) % 3, features.labels, 1)
+    about = features.about() | {"paths": [f"/moved/away/{row}.png" for row in range(240)]}
+    block = sslnb.Predictions.block(np.eye(10)[guesses])
+    sslnb.Predictions.in_memory(block, **about, model_classes=features.classes).save(lab.folder / "predictions")
+    show(lab, "e = sslnb.explore('predictions')")
+    expect(lab.page.locator(".problem")).to_contain_text("no longer there")
+    type_into(lab, "Image folder", "images")
+    click(lab, "Look there")
+    expect(lab.page.locator(".problem")).to_be_hidden()
+    lab.page.locator("[data-cell='0,1']").click()
+    expect(lab.page.locator(".what")).to_contain_text(f"{MARKUP} taken for")
+    mistaken = np.flatnonzero((features.labels == 0) & (guesses == 1)).tolist()
+    assert sorted(lab.value("e.selection.rows.tolist()")) == mistaken
+    expect(lab.page.locator(".tiles img")).to_have_count(len(mistaken))
+
+
+def test_watch_follows_and_stops_a_run_of_another_process(lab, tiny):
+    page, settings = lab.page, tiny | {"steps": 100_000, "eval_every": 0, "workers": 0}
+    busy = "while not os.path.exists('free'):\n    time.sleep(0.1)"
+    lab.run(f"import os, time, sslnb\ne = sslnb.watch({tiny['out']!r})\ndisplay(e)\n{busy}")
+    expect(page.locator(".state")).to_have_text("waiting")
+    with subprocess.Popen([sys.executable, "-c", SLOW_RUN.format(settings=settings)]) as job:
+        try:
+            expect(loss := page.get_by_alt_text("loss").first).to_be_visible()
+            expect(loss).not_to_have_attribute("src", loss.get_attribute("src"))
+            expect(page.locator(".run")).to_contain_text("left")
+            expect(page.locator(".run button")).to_be_disabled()
+            (lab.folder / "free").touch()
+            click(lab, "Stop")
+            click(lab, "Save and stop?")
+            expect(page.locator(".state")).to_have_text("stopped")
+        finally:
+            (lab.folder / "free").touch()
+            job.terminate()
+    run = sslnb.Run(tiny["out"])
+    assert lab.value("e.runs[0].status") == "stopped" and run.checkpoint()["step"] == run.progress["step"] > 0
+
+
+def test_train_draws_its_own_curves(lab, tiny):
+    lab.run(SLOW_RUN.format(settings=tiny | {"steps": 100_000, "eval_every": 0, "workers": 0}))
+    try:
+        expect(loss := lab.page.locator("progress ~ div img[alt=loss]")).to_be_visible()
+        expect(loss).not_to_have_attribute("src", loss.get_attribute("src"))
+    finally:
+        sslnb.Run(tiny["out"]).stop()
+    expect(lab.page.get_by_text("Stopped at step")).to_be_visible()
+
+
+def test_pictures_and_edits_outlive_the_kernel(lab):
+    show(lab, "e = sslnb.explore('clusters', edits='restart')")
+    type_into(lab, "Cluster name", "=1+1")
+    lab.page.keyboard.press("Enter")
+    lab.until("e.names")
+    lab.command("docmanager:save")
+    assert (lab.folder / "a.ipynb").stat().st_size < 100_000
+    lab.page.evaluate("jupyterapp.shell.currentWidget.sessionContext.restartKernel()")
+    lab.page.reload()
+    lab.wait_for_kernel()
+    expect(lab.page.get_by_text("Run this cell to explore them.")).to_be_visible()
+    expect(lab.page.locator(".jp-OutputArea img:visible")).to_have_count(16)
+    show(lab, "e = sslnb.explore('clusters', edits='restart')")
+    expect(lab.page.get_by_label("Cluster name")).to_have_value("=1+1")
