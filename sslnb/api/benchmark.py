@@ -76,18 +76,9 @@ class LoaderSpeed:
 
     def show(self) -> Any:
         "The loader's rate for each worker count, beside the model's."
-        from sslnb.figures.grids import Plot
+        from sslnb.figures.plots import plot_loader_speed
 
-        plot = Plot((5.5, 2.6), layout="constrained")
-        axes, places = plot.add_subplot(), [str(trial.workers) for trial in self.trials]
-        axes.bar(places, [trial.images_per_s for trial in self.trials], 0.6, color="#97bbf5", label="loader, median")
-        rounds = [(place, rate) for place, trial in zip(places, self.trials, strict=True) for rate in trial.rounds]
-        axes.scatter(*zip(*rounds, strict=True), s=8, color="#222", label="each round", zorder=2)  # type: ignore[misc]
-        axes.axhline(self.model, color="#ff725c", label="model")
-        axes.set(xlabel="workers for each rank", ylabel="images/s", xlim=(-1, len(places)))
-        axes.spines[["top", "right"]].set_visible(False)
-        plot.legend(loc="outside upper center", ncols=3, frameon=False)
-        return plot
+        return plot_loader_speed({trial.workers: trial.rounds for trial in self.trials}, self.model)
 
 
 def benchmark_data(data: Any = None, **settings: Any) -> LoaderSpeed:

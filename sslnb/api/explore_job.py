@@ -8,8 +8,10 @@ __all__ = ['ExploreJob']
 # %% ../../nbs/lib/api/explore_job.ipynb #cc37e79e
 from ..settings import Group, PathText
 
-# %% ../../nbs/lib/api/explore_job.ipynb #1ec96e04
+# %% ../../nbs/lib/api/explore_job.ipynb #9e4b161a
 class ExploreJob(Group):
+    "The arguments of `explore`, as papermill can pass them."
+
     result: PathText | None = None
     "The folder of saved clusters, features or predictions. Default: the bundled sample, after a short run."
     features: PathText | None = None

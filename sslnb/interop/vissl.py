@@ -23,8 +23,7 @@ from ..results.columns import Paths, relabel
 from ..results.exports import absolute, make_way, write_arrays
 from ..results.features import Features
 from ..results.predictions import Predictions
-from ..results.reopen import open_result
-from ..results.result import Result
+from ..results.result import Result, open_result
 from ..results.storage import Blocks, map_array, row_blocks
 
 # %% ../../nbs/lib/interop/vissl.ipynb #60da9d65
@@ -232,7 +231,8 @@ def write_vissl(
     result: Features | Predictions | Clusters | str | Path, folder: str | Path, split: str = "train"
 ) -> Path:
     "Write a result, or the one stored in a folder, into `folder` as VISSL's `split`."
-    result = open_result(result) if isinstance(result, str | Path) else result
+    kinds: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]
+    result = open_result(result, kinds) if isinstance(result, str | Path) else result
     folder, split = Path(folder).expanduser(), split.lower()
     files = {} if isinstance(result, Clusters) else _shard_files(result, split)
     if result.paths is not None and not isinstance(result, Predictions):

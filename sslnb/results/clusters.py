@@ -11,13 +11,16 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from .exports import class_names, write_csv, write_file_list, write_links
 from .features import Features
-from .result import Result, grids
+from .result import Result
+
+if TYPE_CHECKING:
+    from sslnb.figures.plots import Plot
 
 # %% ../../nbs/lib/results/clusters.ipynb #500480b9
 def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -68,9 +71,11 @@ class Clusters(Result):
     @cached_property
     def features(self) -> Features | None:
         "The features that were clustered, if they are still in memory or unchanged in their folder."
+        if not self.features_path:
+            return None
         with suppress(OSError, ValueError):
-            found = Features(self.features_path) if self.features_path else None
-            if found and len(found) == len(self) and found.source == self.source and found.paths == self.paths:
+            found = Features(self.features_path)
+            if len(found) == len(self) and found.source == self.source and found.paths == self.paths:
                 return found
         return None
 
@@ -100,7 +105,7 @@ class Clusters(Result):
 
     def to_csv(self, file: str | Path) -> Path:
         "A table of `path`, `label` (the cluster) and, where known, `similarity` and `true_label`."
-        columns: dict[str, Iterable[Any]] = {"path": self.require_paths(), "label": self.assignments}
+        columns: dict[str, Iterable[object]] = {"path": self.require_paths(), "label": self.assignments}
         if self.similarities is not None:
             columns["similarity"] = self.similarities
         if self.labels is not None:
@@ -110,19 +115,57 @@ class Clusters(Result):
     def save_as_links(self, folder: str | Path) -> Path:
         "A folder of symbolic links for each cluster that has images, most typical first."
         paths, digits = self.require_paths(), len(str(self.k - 1))
-        return write_links(
-            folder, ((f"{c:0{digits}}", paths[rows]) for c, rows in enumerate(self._members) if len(rows))
-        )
+        filled = [(cluster, rows) for cluster, rows in enumerate(self._members) if len(rows)]
+        return write_links(folder, ((f"{cluster:0{digits}}", paths[rows]) for cluster, rows in filled))
 
-    def show(self, cluster: int | None = None, count: int | None = None, images: Any = None) -> Any:
+    def show(self, cluster: int | None = None, count: int | None = None, images: object = None) -> "Plot":
         """A figure of the `count` largest clusters, or of `count` images of one `cluster`.
 
         `images` is the folder that the images moved to, or the array or data set that they came from."""
-        return grids().show_clusters(self, cluster, count, images)
+        if cluster is None:
+            title, strips = self._overview(count or 10)
+        else:
+            title, strips = self._close_up(cluster, count or 32)
+        captioned = [(heading, rows, [self.label(row) for row in rows]) for heading, rows in strips]
+        return self.pictures(images).grid(title, captioned)
+
+    def _overview(self, count: int) -> tuple[str, list[tuple[str, np.ndarray]]]:
+        "A title, and a heading and the first rows of each of the `count` largest clusters."
+        largest, filled = self._largest(count), np.count_nonzero(self.sizes)
+        title = f"{filled:,} clusters"
+        if len(largest) < filled:
+            title = f"The {len(largest)} largest of {title}"
+        if self.similarities is not None:
+            title += ", most typical images first"
+        return title, [("\n".join(self._facts(cluster)), self.members(cluster)[:8]) for cluster in largest]
+
+    def _close_up(self, cluster: int, count: int) -> tuple[str, list[tuple[str, np.ndarray]]]:
+        "A title, and `count` rows of `cluster`. If it has more, a quarter of those are its least typical."
+        title, members = " · ".join(self._facts(cluster)), self.members(cluster)
+        if len(members) <= count or self.similarities is None:
+            return title, [("", members[:count])]
+        quarter = count // 4
+        return title, [("most typical", members[: count - quarter]), ("least typical", members[::-1][:quarter])]
+
+    def _largest(self, count: int) -> list[int]:
+        "The `count` largest clusters that hold images."
+        order = np.argsort(-self.sizes, stable=True)
+        return order[self.sizes[order] > 0][:count].tolist()
+
+    def _facts(self, cluster: int) -> list[str]:
+        "A cluster's number, its size and, if it has labelled images, the share of its commonest label."
+        rows = self.members(cluster)
+        facts = [f"cluster {cluster}", f"{len(rows):,} images"]
+        if self.labels is not None:
+            labels = self.labels[rows]
+            counts = np.bincount(labels[labels >= 0])
+            if counts.any():
+                facts.append(f"{counts.max() / counts.sum():.0%} {self.classes[counts.argmax()]}")
+        return facts
 
     def _shown_rows(self) -> list[int]:
         "The most typical image of each of the largest clusters."
-        return [int(row) for c in np.argsort(-self.sizes, stable=True)[:12] for row in self.members(c)[:1]]
+        return [int(self.members(cluster)[0]) for cluster in self._largest(12)]
 
     def _summary(self) -> list[str]:
         return [f"{self.k:,} clusters of {self.sizes.min():,} to {self.sizes.max():,}"]

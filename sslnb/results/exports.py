@@ -11,7 +11,6 @@ import io
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -19,18 +18,18 @@ from ..files import atomic_write, read_record, write_record
 from .storage import save_array
 
 # %% ../../nbs/lib/results/exports.ipynb #20e33deb
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
-def write_csv(file: str | Path, columns: Mapping[str, Iterable[Any]]) -> Path:
+def write_csv(file: str | Path, columns: Mapping[str, Iterable[object]]) -> Path:
     "Write `columns`, name to values, as UTF-8 CSV with a header."
     path = Path(file).expanduser()
     with atomic_write(path) as binary:
         text = io.TextIOWrapper(binary, "utf-8", "surrogateescape", newline="")
-        rows = zip(*columns.values(), strict=True)
-        csv.writer(text).writerow(map(_cell, columns))
-        csv.writer(text).writerows(map(_cell, row) for row in rows)
+        writer = csv.writer(text)
+        writer.writerow(map(_cell, columns))
+        writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
         text.detach()
     return path
 
@@ -40,13 +39,21 @@ def class_names(labels: Iterable[int], classes: Sequence[str]) -> Iterable[str]:
     return (classes[label] if label >= 0 else "" for label in labels)
 
 # %% ../../nbs/lib/results/exports.ipynb #77d86ef8
+def _written_before(record: Path) -> list[str]:
+    "The names in an export's hidden record."
+    return read_record(record, "export")["files"] if record.exists() else []
+
+
 def make_way(folder: Path, export: str, names: Sequence[str], rivals: str | None = None) -> None:
     """Make way for the files `names`, by removing what the same `export` wrote in `folder` before.
 
     Files that match the pattern `rivals` would be read together with the new ones, so they too are in the way."""
     record = folder / f".{export}.json"
-    earlier = [Path(name).name for name in read_record(record, "export")["files"]] if record.exists() else []
-    for name in [*names, *(file.name for file in (folder.glob(rivals) if rivals else ()))]:
+    earlier = [Path(name).name for name in _written_before(record)]
+    in_the_way = list(names)
+    if rivals:
+        in_the_way += [file.name for file in folder.glob(rivals)]
+    for name in in_the_way:
         if name not in earlier and (folder / name).exists():
             raise FileExistsError(f"{folder / name} exists, and this export did not write it. Use another folder.")
     for name in set(earlier).difference(names):
@@ -76,25 +83,32 @@ def write_file_list(folder: str | Path, paths: Iterable[str], labels: np.ndarray
     return folder
 
 # %% ../../nbs/lib/results/exports.ipynb #f142a00b
+def _remove_links(folder: Path, ours: set[str]) -> None:
+    "Empty `folder` of the subfolders `ours` and their links. If it holds anything else, nothing is removed."
+    subfolders = list(folder.glob("[!.]*"))
+    links = [link for each in subfolders if each.name in ours for link in each.glob("[!.]*")]
+    strangers = [each for each in subfolders if each.name not in ours or each.is_symlink() or each.is_file()]
+    strangers += [link for link in links if not link.is_symlink()]
+    if strangers:
+        raise FileExistsError(f"{folder} holds {strangers[0].name}, which is not an exported link. Use a new folder.")
+    for link in links:
+        link.unlink()
+    for each in subfolders:
+        if not any(each.iterdir()):
+            each.rmdir()
+
+
 def write_links(folder: str | Path, groups: Iterable[tuple[str, Sequence[str]]]) -> Path:
     "A subfolder of symbolic links for each (name, paths) in `groups`."
     folder = Path(folder).expanduser()
     record = folder / ".links.json"
-    ours = set(read_record(record, "export")["files"]) if record.exists() else set()
-    earlier = list(folder.glob("[!.]*"))
-    links = [link for group in earlier if group.name in ours for link in group.glob("[!.]*")]
-    strangers = [group for group in earlier if group.name not in ours or group.is_symlink() or group.is_file()]
-    for entry in strangers + [link for link in links if not link.is_symlink()]:
-        raise FileExistsError(f"{folder} holds {entry.name}, which is not an exported link. Use a new folder.")
-    for link in links:
-        link.unlink()
-    for group in earlier:
-        if not any(group.iterdir()):
-            group.rmdir()
+    ours = set(_written_before(record))
+    _remove_links(folder, ours)
     groups = list(groups)
     write_record(record, "export", {"files": sorted(ours.union(name for name, _ in groups))})
     for name, paths in groups:
         (folder / name).mkdir(exist_ok=True)
+        digits = len(str(len(paths)))
         for place, path in enumerate(map(Path, paths)):
-            (folder / name / f"{place:0{len(str(len(paths)))}}_{path.name[-60:]}").symlink_to(path.absolute())
+            (folder / name / f"{place:0{digits}}_{path.name[-60:]}").symlink_to(path.absolute())
     return folder

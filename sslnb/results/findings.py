@@ -10,16 +10,20 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .columns import Paths
 from .exports import class_names, write_csv
-from .result import Result, grids
+from .result import Result
+
+if TYPE_CHECKING:
+    from sslnb.figures.plots import Plot
 
 # %% ../../nbs/lib/results/findings.ipynb #0a6bcf81
 _SHOWN = 10
+_NOTES = {"group": "#{}", "suggested": "→ {}", "similarity": "{:.2f}", "distance": "{:.2f}"}  # column: its short form
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,7 +43,8 @@ class Findings:
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, str):
             return self.columns[index]
-        index = [index] if isinstance(index, int | np.integer) else index
+        if isinstance(index, int | np.integer):
+            index = [index]
         return replace(self, rows=self.rows[index], columns={name: each[index] for name, each in self.columns.items()})
 
     @property
@@ -53,7 +58,7 @@ class Findings:
         starts = np.flatnonzero(np.diff(self["group"], prepend=-1, append=-1))
         return [self[start:end] for start, end in pairwise(starts)]
 
-    def _table(self) -> dict[str, Iterable[Any]]:
+    def _table(self) -> dict[str, Iterable[object]]:
         result = self.result
         labels = np.full(len(self), -1) if result.labels is None else result.labels[self.rows]
         paths = [""] * len(self) if result.paths is None else self.paths
@@ -65,19 +70,25 @@ class Findings:
 
     def notes(self) -> list[str]:
         "What was measured of each, in a few characters."
-        forms = {"group": "#{}", "suggested": "→ {}", "similarity": "{:.2f}", "distance": "{:.2f}"}
-        known = [(form, self.columns[name]) for name, form in forms.items() if name in self.columns]
+        known = [(form, self.columns[name]) for name, form in _NOTES.items() if name in self.columns]
         return [" ".join(form.format(column[place]) for form, column in known) for place in range(len(self))]
 
-    def show(self, count: int = 32, images: Any = None) -> Any:
-        "A figure of the first `count`. `images` is as for clusters."
-        return grids().show_findings(self, count, images)
+    def show(self, count: int = 32, images: object = None) -> "Plot":
+        "A figure of the first `count`, each with its label or file name and its note. `images` is as for clusters."
+        pictures, shown = self.result.pictures(images), self[:count]
+        names = [self.result.label(row) or pictures.file_name(row) for row in shown.rows]
+        captions = [f"{name}\n{note}" for name, note in zip(names, shown.notes(), strict=True)]
+        return pictures.grid(f"{self.what.capitalize()}: {len(self):,} images", [("", shown.rows, captions)])
 
     def __repr__(self) -> str:
-        columns = [
-            [name, *(f"{value:.3f}" if isinstance(value, np.floating) else str(value) for value in values)]
-            for name, values in self[:_SHOWN]._table().items()
-        ]
-        padded = [[cell.ljust(max(map(len, column))) for cell in column] for column in columns if any(column[1:])]
-        lines = ["  ".join(cells).rstrip() for cells in zip(*padded, strict=True)]
-        return "\n".join([f"{self.what}: {len(self):,} images", *lines, *["..."] * (len(self) > _SHOWN)])
+        columns = []
+        for name, values in self[:_SHOWN]._table().items():
+            cells = [f"{value:.3f}" if isinstance(value, np.floating) else str(value) for value in values]
+            if any(cells):
+                width = max(map(len, [name, *cells]))
+                columns.append([cell.ljust(width) for cell in [name, *cells]])
+        lines = [f"{self.what}: {len(self):,} images"]
+        lines += ["  ".join(cells).rstrip() for cells in zip(*columns, strict=True)]
+        if len(self) > _SHOWN:
+            lines.append("...")
+        return "\n".join(lines)

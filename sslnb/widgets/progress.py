@@ -14,44 +14,47 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from ..figures.curves import charts
 from ..files import read_record
-from ..results.history import History
-from ..results.run import Run, is_run
+from ..results.run import History, Run, is_run
 from ..results.status import describe
 
-# %% ../../nbs/lib/widgets/progress.ipynb #4da258d1
+# %% ../../nbs/lib/widgets/progress.ipynb #cc03f2ad
 def current_kernel() -> Any:
     "The Jupyter kernel that runs this code, or None."
-    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    return getattr(shell, "kernel", None)
+    ipython = sys.modules.get("IPython")
+    if ipython is None or not hasattr(ipython, "get_ipython"):  # another thread may be importing it
+        return None
+    return getattr(ipython.get_ipython(), "kernel", None)
 
 
 def is_attended() -> bool:
     "Whether this code runs in a notebook that someone has open."
-    get_request: Any = getattr(current_kernel(), "get_parent", dict)
-    return get_request().get("content", {}).get("allow_stdin", False)
+    kernel = current_kernel()
+    return hasattr(kernel, "get_parent") and kernel.get_parent().get("content", {}).get("allow_stdin", False)
 
-# %% ../../nbs/lib/widgets/progress.ipynb #fd438f13
-_Bar = tuple[Callable[[float, str], None], Callable[[str], None]]  # draws the bar; says a notice
+# %% ../../nbs/lib/widgets/progress.ipynb #62465765
+class _Bar(NamedTuple):
+    draw: Callable[[float, str], None]  # takes the share that is done, and the text beside the bar
+    say: Callable[[str], None]  # prints a notice without breaking the bar
 
 
-def _live_curves(run: Run) -> Callable[[bool], str]:
-    history, markup, due = History(run), "", 0.0
+class _LiveCurves:
+    "A run's main curves as HTML, which is drawn again only when that is due."
 
-    def curves(now: bool) -> str:
-        nonlocal markup, due
-        if now or time.monotonic() >= due:
+    def __init__(self, run: Run) -> None:
+        self.history, self.markup, self.due = History(run), "", 0.0
+
+    def html(self, now: bool) -> str:
+        if now or time.monotonic() >= self.due:
             started = time.thread_time()
-            markup = charts([history], ("loss", "accuracy", "effective rank"))
-            due = time.monotonic() + max(1.5, 100 * (time.thread_time() - started))
-        return markup
-
-    return curves
+            self.markup = charts([self.history.read()], self.history.steps, ("loss", "accuracy", "effective rank"))
+            self.due = time.monotonic() + max(1.5, 100 * (time.thread_time() - started))
+        return self.markup
 
 
 @contextmanager
@@ -59,12 +62,15 @@ def _notebook_bar(folder: Path) -> Iterator[_Bar]:
     from IPython.display import display
 
     handle = display({"text/plain": ""}, raw=True, display_id=True)
-    curves = _live_curves(Run(folder)) if is_attended() and is_run(folder) else lambda now: ""
+    curves = _LiveCurves(Run(folder)) if is_attended() and is_run(folder) else None
     shown = (0.0, "")
 
     def show(now: bool) -> None:
-        markup = f'<progress value="{shown[0]:.3f}"></progress> {html.escape(shown[1])}{curves(now)}'
-        handle.update({"text/plain": shown[1], "text/html": markup}, raw=True)
+        done, text = shown
+        markup = f'<progress value="{done:.3f}"></progress> {html.escape(text)}'
+        if curves:
+            markup += curves.html(now)
+        handle.update({"text/plain": text, "text/html": markup}, raw=True)
 
     def draw(done: float, text: str) -> None:
         nonlocal shown
@@ -73,7 +79,7 @@ def _notebook_bar(folder: Path) -> Iterator[_Bar]:
             show(now=False)
 
     try:
-        yield draw, print
+        yield _Bar(draw, print)
     finally:
         with suppress(OSError):
             show(now=True)
@@ -89,15 +95,16 @@ def _terminal_bar() -> Iterator[_Bar]:
             bar.set_description_str(text, refresh=False)
             bar.update(0)
 
-        yield draw, bar.write
+        yield _Bar(draw, bar.write)
 
-
+# %% ../../nbs/lib/widgets/progress.ipynb #c245cb69
 @contextmanager
 def following(folder: Path) -> Iterator[None]:
     "Show the progress and the notices of the job in `folder` for the length of the block."
     shown: set[str] = set()
     ended = threading.Event()
-    with _notebook_bar(folder) if current_kernel() else _terminal_bar() as (draw, say):
+    chosen_bar = _notebook_bar(folder) if current_kernel() else _terminal_bar()
+    with chosen_bar as bar:
 
         def refresh() -> None:
             with suppress(OSError):
@@ -105,8 +112,9 @@ def following(folder: Path) -> Iterator[None]:
                 for notice in status.get("notices", []):
                     if notice not in shown:
                         shown.add(notice)
-                        say(notice)
-                draw(status["step"] / max(1, status.get("total", float("inf"))), describe(status))
+                        bar.say(notice)
+                done = status["step"] / max(1, status["total"]) if "total" in status else 0
+                bar.draw(done, describe(status))
 
         def follow() -> None:
             while not ended.wait(0.5):

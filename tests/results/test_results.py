@@ -1,6 +1,8 @@
 """Result folders and their exports: whole or refused, never stale, and never at the cost of someone's files."""
 
 import csv
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -8,6 +10,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from planted import NAMES, fake_run, planted_features, predictions_of
+from sklearn.metrics import confusion_matrix
 
 import sslnb
 from sslnb import Clusters, Features, Predictions, Score
@@ -177,6 +181,31 @@ def test_predictions_are_scored_by_name_and_survive_saving(tmp_path):
     assert header == ["path", "label", "confidence", "true_label"] and rows[0] == ["'@a.jpg", "'=1+1", "0.25", "'=1+1"]
     assert [row[0] for row in rows[1:]] == ["'-b.jpg", "'+c.jpg", 'd,"\n.jpg', "e.jpg"]
     assert Predictions.in_memory(Predictions.block(softmax)).score is None
+
+
+def test_the_confusion_matrix_agrees_with_scikit_learn(tmp_path):
+    predictions = predictions_of(planted_features(tmp_path))
+    matrix, true = predictions.confusion(), [NAMES[label] for label in predictions.labels]
+    assert np.array_equal(matrix.counts, confusion_matrix(true, predictions.names, labels=matrix.names))
+    assert np.allclose(matrix.shares, confusion_matrix(true, predictions.names, labels=matrix.names, normalize="true"))
+
+
+@pytest.mark.slow
+def test_opening_and_summarising_import_neither_torch_nor_matplotlib(tmp_path):
+    features = planted_features(tmp_path)
+    predictions_of(features).save(tmp_path / "predictions")
+    Clusters.in_memory({"assignments": features.labels}, **features.about()).save(tmp_path / "clusters")
+    fake_run(tmp_path / "run", [{"step": 1, "loss": 3.0}], method="simclr", trunk="convnet")
+    code = """
+import sys, sslnb
+opened = [sslnb.Features("features"), sslnb.Predictions("predictions"), sslnb.Clusters("clusters"), sslnb.Run("run")]
+assert not {"torch", "matplotlib", "sslnb.data"} & set(sys.modules)
+assert all(repr(each) and each._repr_html_() for each in opened)
+assert not {"torch", "matplotlib"} & set(sys.modules)
+assert opened[2].show()._repr_png_() and "torch" not in sys.modules
+"""
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_probe_score_survives_saving(tmp_path):

@@ -1,10 +1,8 @@
-"""The widgets' state and logic, the static views and the summaries, without a browser."""
+"""The widgets' state and logic, without a browser."""
 
 import csv
-import io
 import json
 import shutil
-import sys
 import threading
 from pathlib import Path
 
@@ -12,25 +10,14 @@ import nbformat
 import numpy as np
 import papermill
 import pytest
-import torch
 from matplotlib.path import Path as Polygon
-from PIL import Image
-from sklearn.metrics import confusion_matrix
-from sklearn.neighbors import NearestNeighbors
+from planted import NAMES, fake_run, planted_features, predictions_of
 
 import sslnb
 from sslnb.api.explore import FeatureAnalyses
-from sslnb.api.show import attention, patch_colours
-from sslnb.data.sources import sample_folder
-from sslnb.figures.confusion import confusion
-from sslnb.figures.curves import charts
-from sslnb.files import write_record
-from sslnb.results.history import History, panels
 from sslnb.widgets.explorer import curation
 from sslnb.widgets.explorer import view as explorer_module
-from sslnb.widgets.explorer.projection import inside, lay_out
-
-NAMES = ["<img src=x>", "$x_$", "=1+1"]
+from sslnb.widgets.explorer.projection import inside
 
 
 @pytest.fixture(autouse=True)
@@ -40,16 +27,7 @@ def in_own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def features(tmp_path):
-    "60 images in three far-apart classes with awkward names. Row 1 is a copy of row 0, and row 2 has a wrong label."
-    random, labels = np.random.default_rng(0), np.arange(60) // 20
-    pixels = random.integers(256, size=(60, 12, 12, 3), dtype=np.uint8)
-    array = 5 * np.eye(3, 8)[labels] + random.normal(0, 0.5, (60, 8))
-    pixels[1], array[1], labels[2] = pixels[0], array[0], 1
-    (tmp_path / "images").mkdir()
-    paths = [tmp_path / f"images/{row}.png" for row in range(60)]
-    for path, image in zip(paths, pixels, strict=True):
-        Image.fromarray(image).save(path)
-    return sslnb.Features.from_arrays(array.astype(np.float32), labels, paths, NAMES).save(tmp_path / "features")
+    return planted_features(tmp_path)
 
 
 @pytest.fixture
@@ -247,23 +225,6 @@ def test_nothing_is_named_or_exported_before_the_clusters_are_there(features, mo
     assert len(set(listed(explorer.export("a.csv")).values())) == 3
 
 
-@pytest.mark.parametrize("fitted", [600, 200])
-def test_the_map_keeps_neighbours_together_better_than_pca(fitted):
-    images = sslnb.open_images(sample_folder(), limit=600)
-    array = np.stack([images.read(row)[..., 0].ravel() for row in range(600)]).astype(np.float32)
-    array /= np.linalg.norm(array, axis=1, keepdims=True)
-
-    def neighbours(points):
-        return NearestNeighbors(n_neighbors=10).fit(points).kneighbors_graph()
-
-    def kept(places):
-        return neighbours(array).multiply(neighbours(places.astype(float))).sum() / 6000
-
-    centred = array - array.mean(0)
-    flat = centred @ np.linalg.svd(centred, full_matrices=False)[2][:2].T
-    assert kept(lay_out(array, fitted)) > 1.25 * kept(flat)
-
-
 @pytest.mark.parametrize("array", [np.ones((1, 4)), np.eye(2), np.ones((9, 4)), np.arange(1.0, 7)[:, None]])
 def test_tiny_and_degenerate_sets_can_be_explored(array):
     explorer = sslnb.explore(array)
@@ -271,14 +232,6 @@ def test_tiny_and_degenerate_sets_can_be_explored(array):
     assert explorer.places.shape == (len(array), 2) and "no image paths" in parts["problem"]
     explorer.exclude(range(len(array)))
     assert parts["tiles"] == [] and not parts["status"]["failed"]
-
-
-def test_the_lasso_agrees_with_matplotlib():
-    random = np.random.default_rng(0)
-    places, angles = random.integers(2**16, size=(20_000, 2), dtype=np.uint16), np.linspace(0, 6.2, 30)
-    polygon = 30_000 + random.uniform(8000, 45_000, (30, 1)) * np.stack([np.cos(angles), np.sin(angles)], 1)
-    expected = np.flatnonzero(Polygon(polygon).contains_points(places))
-    assert len(np.setxor1d(inside(places, polygon), expected)) < 0.02 * len(expected)
 
 
 def test_moved_images_are_named_and_can_be_pointed_at(clusters):
@@ -324,93 +277,36 @@ def test_search_finds_the_runs_model_and_refuses_another(tiny, shapes):
         explorer.wait()
 
 
-def predictions_of(features):
-    scores = np.random.default_rng(0).dirichlet(np.ones(3), len(features))
-    return sslnb.Predictions.in_memory(sslnb.Predictions.block(scores), **features.about(), model_classes=NAMES[::-1])
-
-
-def test_the_confusion_matrix_agrees_with_scikit_learn(features):
-    predictions = predictions_of(features)
-    matrix, true = confusion(predictions), [NAMES[label] for label in features.labels]
-    assert np.array_equal(matrix.counts, confusion_matrix(true, predictions.names, labels=matrix.names))
+def test_a_cell_of_the_confusion_matrix_holds_the_images_that_it_counts(features):
+    predictions, true = predictions_of(features), [NAMES[label] for label in features.labels]
     explorer = sslnb.explore(predictions)
     explorer.receive({"do": "_open_cell", "args": [0, 2]})
-    assert len(explorer.selection) == matrix.counts[0, 2]
+    count = len(explorer.selection)
+    assert count == predictions.confusion().counts[0, 2] == explorer.scene()["confusion"]["counts"][0][2]
     assert {(true[row], predictions.names[row]) for row in explorer.selection.rows} == {(NAMES[2], NAMES[0])}
+    explorer.exclude(explorer.selection[:1])
+    assert explorer.scene()["confusion"]["counts"][0][2] == count - 1
 
 
-def test_names_stay_text_in_plots_and_html(features, clusters):
-    predictions, figures = predictions_of(features), getattr(sys.modules.get("matplotlib.pyplot"), "get_fignums", list)
-    before = figures()
-    Path(features.paths[clusters.members(0)[0]]).write_text("no longer an image")
-    plots = [clusters.show(), clusters.show(1, count=8), predictions.show(), sslnb.show_confusion(predictions)]
-    plots += [sslnb.show_neighbours(features, [25]), sslnb.find_wrong_labels(features).show()]
-    for plot in plots:
-        assert Image.open(io.BytesIO(plot._repr_png_())).width > 200  # as mathematics, $x_$ would not draw
-    assert {*NAMES, "unreadable"} <= {text.get_text() for text in plots[0].axes[0].texts} and figures() == before
-    images = sslnb.open_images(sslnb.explore(clusters).export("own.csv", labels="original"))
-    for markup in [
-        *(each._repr_html_() for each in (images, features, clusters, predictions)),
-        sslnb.explore(clusters).still(),
-    ]:
-        assert "&lt;img src=x&gt;" in markup and "<img src=x" not in markup and "data:image" in markup
+def test_names_stay_text_in_the_still(clusters):
+    markup = sslnb.explore(clusters).still()
+    assert "&lt;img src=x&gt;" in markup and "<img src=x" not in markup and "data:image" in markup
 
 
-def fake_run(folder, rows, **settings):
-    write_record(Path(folder, "run.json"), "run", {"settings": settings, "steps": len(rows)})
-    write_record(Path(folder, "status.json"), "status", {"status": "finished", "step": len(rows)})
-    Path(folder, "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return sslnb.Run(folder)
+def test_watch_shows_the_settings_that_differ_and_waits_for_a_run():
+    one = fake_run("$x_$", [{"step": 1, "loss": 3.0}], lr=0.1, seed=0)
+    fake_run("b", [{"step": 1, "loss": 2.0, "knn_top1": 0.6}], lr=0.2, seed=0)
+    scene = sslnb.watch(one, "b", "queued").scene()
+    assert [run.get("settings") for run in scene["runs"]] == [["lr=0.1"], ["lr=0.2"], None]
+    assert scene["runs"][2]["status"] == "waiting" and scene["charts"].count("<img") == 2
 
 
-def test_curves_show_what_was_logged_and_the_settings_that_differ():
-    one = fake_run("$x_$", [{"step": 1, "loss": 3.0}, {"step": 2, "loss": 2.0, "knn_top1": 0.6}], lr=0.1, seed=0)
-    two = fake_run("b", [{"step": step, "loss": 1 / step} for step in range(1, 3001)], lr=0.2, seed=0)
-    one.write("baseline", {"step": 0, "knn_top1": 0.25})
-    plot = sslnb.show_curves(one, two)
-    assert [axes.get_title("left") for axes in plot.axes] == ["loss", "accuracy"] and plot._repr_png_()
-    assert plot.axes[1].lines[0].get_xydata().tolist() == [[0, 0.25], [2, 0.6]]
-    (line,) = panels([History(two)])["loss"]
-    assert len(line.points) == 300 and line.points[0] == pytest.approx([5.5, np.mean(1 / np.arange(1, 11))])
-    runs = sslnb.watch(one, "b", "queued").scene()["runs"]
-    assert [run.get("settings") for run in runs] == [["lr=0.1"], ["lr=0.2"], None] and runs[2]["status"] == "waiting"
-
-
-@pytest.mark.parametrize("values", [[], [0.0], [None, None], [-3.0, -3.0], [1e-30, 1e30], [1.0, 1.0 + 1e-15]])
-def test_any_metrics_can_be_drawn(values):
-    run = fake_run("run", [{"step": step, "loss": value, "lr": value} for step, value in enumerate(values, 1)])
-    assert charts([History(run)]).count("<img") == 2 * any(value is not None for value in values)
-    assert sslnb.show_curves(run)._repr_png_()
-
-
-def test_views_come_from_the_settings_of_train_or_of_a_run(tiny):
-    settings = tiny | {"method": "swav", "workers": 0, "steps": 1}
-    asked = sslnb.show_views(**settings | {"gpus": 2})._repr_png_()
-    run = sslnb.train(**settings)
-    assert asked == sslnb.show_views(run)._repr_png_() != sslnb.show_views(run, seed=1)._repr_png_()
-    assert "finished" in run._repr_html_()
-    red = sslnb.show_views(**tiny, count=1, transform=lambda image: Image.new("RGB", (16, 16), "red"))
-    assert tuple(red.axes[0].images[0].get_array()[80, 150]) == (255, 0, 0)
-
-
-def test_attention_is_the_softmax_written_out():
-    trunk = sslnb.load_trunk("vit_tiny_patch16_224", weights=None, image_size=48, trunk_args={"depth": 2})
-    x, block, inputs = (
-        torch.randn(2, 3, 48, 48, generator=torch.Generator().manual_seed(0)),
-        trunk.net.blocks[-1].attn,
-        [],
-    )
-    with block.register_forward_pre_hook(lambda module, args: inputs.append(args[0])):
-        found = attention(trunk, x)
-    query, key, _ = block.qkv(inputs[0]).unflatten(2, (3, 3, 64)).permute(2, 0, 3, 1, 4)
-    assert torch.allclose(found.flatten(2), (query @ key.mT / 8).softmax(-1)[:, :, 0, 1:], atol=1e-6)
-    assert sslnb.show_attention(trunk, count=1)._repr_png_() and sslnb.show_patches(trunk, count=2)._repr_png_()
-
-
-def test_like_patches_get_like_colours_across_images():
-    kinds = torch.tensor([[[0, 1], [2, 3]], [[3, 2], [1, 0]]])
-    colours = patch_colours(torch.eye(6)[kinds].movedim(-1, 1))
-    assert np.allclose(colours[0], colours[1, ::-1, ::-1]) and len(np.unique(colours.reshape(-1, 3), axis=0)) == 4
+def test_the_lasso_agrees_with_matplotlib():
+    random = np.random.default_rng(0)
+    places, angles = random.integers(2**16, size=(20_000, 2), dtype=np.uint16), np.linspace(0, 6.2, 30)
+    polygon = 30_000 + random.uniform(8000, 45_000, (30, 1)) * np.stack([np.cos(angles), np.sin(angles)], 1)
+    expected = np.flatnonzero(Polygon(polygon).contains_points(places))
+    assert len(np.setxor1d(inside(places, polygon), expected)) < 0.02 * len(expected)
 
 
 @pytest.mark.slow

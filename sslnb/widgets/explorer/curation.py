@@ -37,7 +37,7 @@ class Analyses(Protocol):
     def find(self, what: str, pictures: Pictures) -> Findings: ...
     def embed(self, pixels: np.ndarray, pictures: Pictures) -> np.ndarray: ...
 
-
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #1e7d872c
 _AT_ONCE = 20_000  # rows that are clustered before anything is shown
 
 
@@ -50,22 +50,33 @@ class Curation(Live):
         super().__init__()
         self.result, self.analyses, self.pictures = result, analyses, pictures
         self.edits = Edits(edits / images_key(result, analyses.features if analyses else None))
-        self.order, self._made_from = ORDERS[0], sample_key(analyses.array) if analyses else None
-        self.known: dict[str, Clusters] = {}
+        self.order = ORDERS[0]
+        self.known: dict[str, Clusters] = {}  # the clusterings that have been shown, by key
+        self._made_from = sample_key(analyses.array) if analyses else None
         if isinstance(result, Predictions):
             best = {"assignments": result.top_classes[:, 0], "similarities": result.confidences[:, 0]}
             self._use(Clusters.in_memory(best, **result.about()))
         elif isinstance(result, Clusters):
             self._use(result)
         else:
-            self._use(Clusters.in_memory({"assignments": np.zeros(len(result), np.int64)}, **result.about()))
-            self.known.clear()
-            edited = (edit["k"] for edit in self.edits.clusterings().values() if edit["made_from"] == self._made_from)
-            self.cluster(next(edited, min(round((len(result) / 2) ** 0.5) or 1, 100)))
-            if len(result) <= _AT_ONCE:
-                self.wait()
+            self._cluster_features()
         if result.path and not self.edits.log and any(edits.glob("*/[0-9]*.json")):
             self._notice = f"{edits} has edits that were made for another list of images. They are kept, but not used."
+
+    def _cluster_features(self) -> None:
+        "Start with the clustering of these features that was edited last, or with k = √(n/2) up to 100."
+        rows = len(self.result)
+        self._use(Clusters.in_memory({"assignments": np.zeros(rows, np.int64)}, **self.result.about()))
+        self.known.clear()  # the stand-in is not a clustering to come back to
+        usual_k = min(max(round((rows / 2) ** 0.5), 1), 100)
+        self.cluster(next(iter(self._edited_ks().values()), usual_k))
+        if rows <= _AT_ONCE:
+            self.wait()
+
+    def _edited_ks(self) -> dict[str, int]:
+        "The k of each edited clustering of these features, by key. The one that was edited last comes first."
+        edited = self.edits.clusterings()
+        return {key: edit["k"] for key, edit in edited.items() if edit["made_from"] == self._made_from}
 
     def _need_analyses(self) -> Analyses:
         if self.analyses is None:
@@ -73,15 +84,17 @@ class Curation(Live):
         return self.analyses
 
     def _use(self, clusters: Clusters) -> None:
+        "Show `clusters`, with the largest one open."
         self.clusters, self.key = clusters, clusters_key(clusters)
         self.known[self.key] = clusters
-        largest = int(clusters.sizes.argmax())
-        self.gallery = Gallery("cluster", Findings("", self.result, np.arange(0)), key=largest)
+        self.gallery = Gallery.of_cluster(self.result, int(clusters.sizes.argmax()))
         self._replay()
 
     def _replay(self) -> None:
-        is_given = isinstance(self.result, Predictions) and self.key == next(iter(self.known))
-        titles = getattr(self.result, "model_classes", ()) if is_given else ()
+        "Bring the groups and the gallery up to date with the log."
+        titles: list[str] = []
+        if isinstance(self.result, Predictions) and self.key == next(iter(self.known)):
+            titles = self.result.model_classes  # the first clustering of predictions is their classes
         self.groups = Groups(self.clusters, self.edits.about(self.key).values(), titles)
         self.gallery.arrange(self.groups, self.order)
 
@@ -89,9 +102,8 @@ class Curation(Live):
     def cluster(self, k: int) -> None:
         "Cluster again, in the background. A `k` that was used before comes back as it was, with its names and merges."
         analyses = self._need_analyses()
-        edited = self.edits.clusterings().items()
         earlier = [key for key, clusters in self.known.items() if clusters.k == k]
-        earlier += [key for key, edit in edited if edit["k"] == k and edit["made_from"] == self._made_from]
+        earlier += [key for key, edited_k in self._edited_ks().items() if edited_k == k]
         if earlier:
             self._switch(earlier[0])
         else:
@@ -103,7 +115,7 @@ class Curation(Live):
         self._use(self.known.get(key) or self.edits.load(key, self.result))
 
     def _need_clusters(self, seen: str | None = None) -> None:
-        "Until k-means ends there is a stand-in, or earlier clusters, which only a click that has `seen` them means."
+        "Refuse the stand-in. While k-means runs, refuse the earlier clusters too, unless a click has `seen` them."
         if ("Clustering" in self._busy and seen is None) or self.key not in self.known:
             raise ValueError("The images are not clustered yet. Try again when they are: in a cell, after .wait().")
 
@@ -126,9 +138,11 @@ class Curation(Live):
         if self.groups.find(cluster) != self.groups.find(into):
             self._edit_clusters(_seen, do="merge", cluster=self.groups.find(cluster), into=self.groups.find(into))
 
-    def _edit_rows(self, do: str, rows: Findings | Iterable[int] | None) -> None:
+    def _edit_rows(self, do: Literal["exclude", "restore"], rows: Findings | Iterable[int] | None) -> None:
         chosen = self._rows(self.selection if rows is None else rows)
-        if len(changed := np.unique(chosen[self.groups.kept[chosen] == (do == "exclude")])):
+        is_kept = self.groups.kept[chosen]
+        changed = np.unique(chosen[is_kept if do == "exclude" else ~is_kept])
+        if len(changed):
             self.edits.add({"do": do, "rows": changed.tolist()})
             self._replay()
 
@@ -169,6 +183,7 @@ class Curation(Live):
 
     @property
     def excluded(self) -> Findings:
+        "The images that have been excluded."
         return Findings("excluded", self.result, np.flatnonzero(~self.groups.kept))
 
     @property
@@ -199,7 +214,8 @@ class Curation(Live):
             raise ValueError("There is no image to export. Select or restore some.")
         if labels == "clusters":
             self._need_clusters()
-            names = class_names(self.groups.of_row[rows].tolist(), [*map(self.groups.name, range(self.clusters.k))])
+            group_names = [self.groups.name(group) for group in range(self.clusters.k)]
+            names = class_names(self.groups.of_row[rows].tolist(), group_names)
         else:
             names = class_names(self.result.require_labels()[rows], self.result.classes)
         write_csv(path, {"path": self.pictures.files(rows), "label": names})

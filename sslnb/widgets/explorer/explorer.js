@@ -1,4 +1,4 @@
-// The explorer: draws the parts that scene.py describes, and passes clicks on to explorer.py as actions.
+// The explorer: draws the parts that scene.py describes, and passes clicks on to view.py as actions.
 
 const MOST_UPLOAD_BYTES = 9e6; // Jupyter's server drops the connection at 10 MB
 

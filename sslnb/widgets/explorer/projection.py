@@ -15,6 +15,7 @@ _DIMENSIONS, _ANCHORS = 50, 4
 
 
 def _fit(points: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    "t-SNE's places for `points`. A set that is too small for it is spread along its first column."
     from sklearn.manifold import TSNE
 
     if len(points) < 4 or points.shape[1] < 2:
