@@ -306,6 +306,8 @@ def torch_patches(gpu):
         patch.object(Tensor, "record_stream", record_stream),
         patch.object(torch, "Generator", Generator),
         patch.object(torch.accelerator, "current_accelerator", lambda *args, **keywords: None),
+        # `checkpoint` compares the tensors of its two passes, and sees those of the first below the modes.
+        patch.dict(torch.utils.checkpoint._allowed_determinism_checks_to_fns, default=lambda x: (x.shape, x.dtype)),
     ]
 
 
