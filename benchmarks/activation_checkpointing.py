@@ -12,29 +12,27 @@ import os
 import resource
 import time
 
-import psutil
 import torch
 
 from sslnb.models.build import build_trunk
+from sslnb.runtime.device import find_device
 
 
 def measure(name, segments, batch_size, image_size):
     "The peak bytes above the model, its gradients and the batch, and the seconds of one pass."
-    on_gpu = torch.cuda.is_available()
-    device = "cuda" if on_gpu else "cpu"
-    trunk = build_trunk(name, image_size=image_size, checkpoint_segments=segments).to(device)
-    x = torch.randn(batch_size, 3, image_size, image_size, device=device)
+    device = find_device()
+    trunk = build_trunk(name, image_size=image_size, checkpoint_segments=segments).to(device.where)
+    x = torch.randn(batch_size, 3, image_size, image_size, device=device.where)
     trunk(x[:2]).sum().backward()  # makes the gradients and loads the kernels
-    if on_gpu:
-        torch.cuda.synchronize()
+    device.wait()
+    if device.is_gpu:
         torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated() if on_gpu else psutil.Process().memory_info().rss
+    before = device.peak_bytes()
     started = time.perf_counter()
     trunk(x).sum().backward()
-    if on_gpu:
-        torch.cuda.synchronize()
+    device.wait()
     seconds = time.perf_counter() - started
-    peak = torch.cuda.max_memory_allocated() if on_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    peak = device.peak_bytes() if device.is_gpu else resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return peak - before, seconds
 
 

@@ -16,19 +16,19 @@ import torch
 
 from ..data.sources.detection import missing
 from ..identity import is_reference, resolve
+from ..interop.checkpoints import STEM_MARK, Weights
 from ..methods.base import Method, Task
 from ..methods.names import find_method
 from ..models.architectures import check_trunk_name, is_timm_name, reset_weights
 from ..models.build import build_trunk, trunk_from_spec
-from ..models.surgery import STEM_MARK
 from ..models.trunk import Preprocessing, Trunk
 from ..models.weights import is_url, read_weights, write_weights
 from ..results.run import Run, is_run
 from ..runtime.seeding import generators_kept
 from ..training.plan import stored_args
 
-# %% ../../nbs/lib/api/models.ipynb #c6bd1f02
-def _is_stored(trunk: Any) -> bool:
+# %% ../../nbs/lib/api/models.ipynb #098f7885
+def _is_stored(trunk: object) -> bool:
     "Whether `trunk` is a run, a file or a URL, rather than a name or code."
     if not isinstance(trunk, str):
         return isinstance(trunk, os.PathLike)
@@ -51,6 +51,26 @@ def _is_stored(trunk: Any) -> bool:
     if is_run(trunk):
         raise ValueError(f"{trunk!r} names both a trunk and a run folder here. Write './{trunk}' for the run.")
     return False
+
+# %% ../../nbs/lib/api/models.ipynb #c6bd1f02
+def _open_stored(source: object, checkpoint: int | str) -> tuple[Trunk, Weights]:
+    "The trunk that a run or an exported file describes, still with random weights, and the weights that it stores."
+    stored = read_weights(source, checkpoint)
+    if stored.spec is None:
+        raise ValueError(
+            f"{stored.name} does not say which network it is for. Name it: load_trunk('resnet50', weights=...)."
+        )
+    trunk = trunk_from_spec(stored.spec)
+    trunk.value_range = stored.value_range
+    return trunk, stored
+
+
+def _redraw(trunk: Trunk) -> None:
+    "Give random weights to a trunk that came with its own."
+    if is_reference(trunk.spec["trunk"]):
+        reset_weights(trunk.net)
+    else:
+        trunk.net.load_state_dict(trunk_from_spec(trunk.spec).net.state_dict())
 
 
 def load_trunk(
@@ -75,31 +95,20 @@ def load_trunk(
         weights = read_weights(weights, checkpoint)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
+        needs_redrawing = False
         if _is_stored(trunk):
-            stored = read_weights(trunk, checkpoint)
-            if stored.spec is None:
-                raise ValueError(
-                    f"{stored.name} does not say which network it is for. Name it: load_trunk('resnet50', weights=...)."
-                )
-            trunk = trunk_from_spec(stored.spec)
-            trunk.value_range = stored.value_range
-            weights, is_random = stored if keeps_own else weights, False
+            trunk, stored = _open_stored(trunk, checkpoint)
+            if keeps_own:
+                weights = stored
         else:
             source = resolve(trunk)
-            is_random = weights is None and isinstance(source, torch.nn.Module | list | tuple | Mapping)
-            weights = None if keeps_own and not isinstance(source, str) else weights
+            needs_redrawing = weights is None and isinstance(source, torch.nn.Module | list | tuple | Mapping)
+            if keeps_own and not isinstance(source, str):
+                weights = None  # with which a module keeps its own
         built = build_trunk(trunk, weights=weights, stem=stem, image_size=image_size, norm=norm, trunk_args=trunk_args)
-        if is_random:
-            built.net.load_state_dict(_redrawn(built))
+        if needs_redrawing:
+            _redraw(built)
     return built.eval()
-
-
-def _redrawn(trunk: Trunk) -> dict[str, Any]:
-    "Random weights for a trunk that came with its own."
-    if not is_reference(trunk.spec["trunk"]):
-        return trunk_from_spec(trunk.spec).net.state_dict()
-    reset_weights(trunk.net)
-    return trunk.net.state_dict()
 
 # %% ../../nbs/lib/api/models.ipynb #01d771fa
 def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", trunk: Any = None) -> Method:
@@ -118,7 +127,7 @@ def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", tr
     method.load_state_dict(state["model"])
     return method.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #3e56e92f
+# %% ../../nbs/lib/api/models.ipynb #58cdbdc3
 @dataclass(frozen=True, repr=False)
 class Export:
     "An exported trunk: its file, the `code` that loads it as `model`, and how to prepare images for it."
@@ -136,7 +145,7 @@ class Export:
 
 def _loading_code(trunk: Trunk, path: Path) -> str:
     spec, file = trunk.spec, repr(str(path))
-    if "#" in spec["trunk"]:
+    if "#" in spec["trunk"]:  # an object from a cell, which no import can reach
         return f"import sslnb\nmodel = sslnb.load_trunk(my_trunk, weights={file})"
     if not is_timm_name(spec["trunk"]) or spec["norm"] != "batch" or hasattr(trunk.net, STEM_MARK):
         return f"import sslnb  # timm has no stock network like this one\nmodel = sslnb.load_trunk({file})"

@@ -109,7 +109,7 @@ class MAE(OneView):
         net: Any = self.trunk.net
         tokens, extra = net._pos_embed(net.patch_embed(images)), net.num_prefix_tokens
         tokens = net.norm_pre(torch.cat([tokens[:, :extra], pick(tokens[:, extra:], shown)], 1))
-        if segments := len(self.trunk._segments):
+        if segments := len(self.trunk.segments):
             return net.fc_norm(net.norm(checkpoint_seq(net.blocks, tokens, max(1, len(net.blocks) // segments))))
         return net.fc_norm(net.norm(net.blocks(tokens)))
 

@@ -215,6 +215,18 @@ def test_checkpointing_a_stage_that_reads_the_shapes_between_its_blocks():
     assert_close(build_trunk(plain, checkpoint_segments=2)(images()), plain(images()))
 
 
+def test_changes_in_place_are_seen_without_torchs_private_counter(monkeypatch):
+    class ShiftsInPlace(nn.Sequential):
+        def forward(self, x):
+            return self[2](self[1](self[0](x).add_(1)))
+
+    net = ShiftsInPlace(nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.Conv2d(4, 4, 1))
+    assert build_trunk(net, image_size=8, checkpoint_segments=1).segments == [["0"], ["1", "2"]]
+    monkeypatch.setattr(torch.Tensor, "_version", property(), raising=False)
+    assert not hasattr(images(), "_version")
+    assert build_trunk(net, image_size=8, checkpoint_segments=1).segments == [["0"], ["1", "2"]]
+
+
 def test_building_works_in_inference_mode():
     with torch.inference_mode():
         trunk = build_trunk("convnet", freeze="block1")
