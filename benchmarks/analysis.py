@@ -33,10 +33,11 @@ from sklearn.preprocessing import StandardScaler
 import sslnb
 from sslnb.analysis.neighbours import nearest, rough_dtype
 from sslnb.results.columns import match_labels
+from sslnb.runtime.device import Device, find_device
 
 OURS, PEERS = "sslnb", ("scikit-learn", "faiss")
 NEIGHBOURS, TEMPERATURE = 200, 0.1
-CUDA = torch.cuda.is_available()
+DEVICE = find_device()
 
 
 def pick(features, layer, count):
@@ -111,7 +112,7 @@ class Race:
 
     def __init__(self, contenders, rounds):
         times, self.answers = {name: [] for name in contenders}, {}
-        if CUDA:
+        if DEVICE.is_gpu:
             torch.cuda.reset_peak_memory_stats()
         for _ in range(rounds):
             for name, run in contenders.items():
@@ -128,12 +129,13 @@ class Race:
     def row(self, work, agreement, ours=OURS):
         times = [f"{self.seconds[name]:.3g} s" if name in self.seconds else "" for name in (ours, *PEERS)]
         ratio = f"{self.seconds[self.peers[0]] / self.seconds[ours]:.2g}x" if self.peers else ""
-        memory = [f"{torch.cuda.max_memory_allocated() / 2**30:.1f} GB"] if CUDA else []
+        memory = [f"{DEVICE.peak_bytes() / 2**30:.1f} GB"] if DEVICE.is_gpu else []
         row(work, *times, ratio, agreement, *memory)
 
 
 def heading(work, agreement):
-    header(work, OURS, *PEERS, "speed-up on the faster peer", agreement, *["peak device memory"] * CUDA)
+    memory = ["peak device memory"] if DEVICE.is_gpu else []
+    header(work, OURS, *PEERS, "speed-up on the faster peer", agreement, *memory)
 
 
 def size(features):
@@ -156,7 +158,9 @@ def time_kmeans(features, k, peers, rounds, also_one_start=False):
     def ours(restarts=None):
         return sslnb.kmeans(features, k, restarts=restarts).protocol["inertia"]
 
-    k, variants = min(k, len(features)), {OURS: ours} | ({", `restarts=1`": partial(ours, 1)} if also_one_start else {})
+    k, variants = min(k, len(features)), {OURS: ours}
+    if also_one_start:
+        variants[", `restarts=1`"] = partial(ours, 1)
     race = Race(variants | {peer: partial(peer_kmeans, peer, features, k) for peer in peers}, rounds)
     for name in variants:
         inertia = race.answers[name]
@@ -193,8 +197,8 @@ def main():
 
     if args.toy:
         Race.pause = 0
-    native = "with" if rough_dtype(torch.device("cpu")) == torch.bfloat16 else "without"
-    where = torch.cuda.get_device_name() if CUDA else f"{torch.get_num_threads()} CPU threads {native} native bf16"
+    native = "with" if rough_dtype(Device()) == torch.bfloat16 else "without"
+    where = DEVICE.name if DEVICE.is_gpu else f"{torch.get_num_threads()} CPU threads {native} native bf16"
     print(f"sslnb on {where}; features from {settings['weights']} weights; medians of {rounds}.")
 
     heading(f"kNN, {NEIGHBOURS} neighbours", "agreement")

@@ -13,11 +13,21 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from .chunks import Array, Device, Rows, block_rows, labelled_rows, slices
+from sslnb.analysis.chunks import (
+    Array,
+    DeviceName,
+    Rows,
+    block_rows,
+    download_all,
+    downloads,
+    gives_memory_back,
+    labelled_rows,
+    slices,
+)
 from .knn import neighbour_votes
 from .neighbours import search
 
-# %% ../../nbs/lib/analysis/curation.ipynb #e51f3312
+# %% ../../nbs/lib/analysis/curation.ipynb #c09a2466
 SIDE = 16
 CANDIDATES = 20
 
@@ -27,41 +37,48 @@ def thumbnail(image: np.ndarray) -> np.ndarray:
     return np.asarray(Image.fromarray(image).convert("L").resize((SIDE, SIDE), Image.Resampling.LANCZOS))
 
 
-def _edges(thumbnails: np.ndarray, device: torch.device) -> Tensor:
+def _edges(thumbnails: Tensor) -> Tensor:
     "(..., SIDE, SIDE) thumbnails as unit vectors."
-    grey = torch.as_tensor(thumbnails, device=device).float()
+    grey = thumbnails.float()
     steps = torch.cat([grey.diff(dim=-1).flatten(-2), grey.diff(dim=-2).flatten(-2)], -1)
     light = grey.mean((-2, -1))[..., None] / 255
     return torch.nn.functional.normalize(torch.cat([(steps / 16).tanh(), light / 10, (1 - light) / 10], -1), dim=-1)
 
-# %% ../../nbs/lib/analysis/curation.ipynb #afa472f8
+# %% ../../nbs/lib/analysis/curation.ipynb #c72cb666
 def _candidates(
     queries: Rows, bank: Rows, thumbnails: tuple[np.ndarray, np.ndarray] | None
-) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    "For each block of queries: its place, how alike its nearest rows of `bank` are, and those rows."
+) -> Iterator[tuple[Tensor, Tensor]]:
+    "For each block of queries: how alike its nearest rows of `bank` are, and those rows."
+    found = search(queries, bank, CANDIDATES)
+    if thumbnails is None:
+        yield from ((similarities, rows) for _, similarities, rows in found)
+        return
+    of_queries = bank.device.upload(thumbnails[0])
+    of_bank = of_queries if queries is bank else bank.device.upload(thumbnails[1])
     step = block_rows(CANDIDATES * 2 * SIDE * SIDE, bank.device)
-    for place, likeness, found in search(queries, bank, CANDIDATES):
-        rows = found.cpu().numpy()
-        if thumbnails is not None:
-            for part in slices(len(rows), step):
-                own = _edges(thumbnails[0][place][part], bank.device)
-                others = _edges(thumbnails[1][rows[part]], bank.device)
-                likeness[part] = (own[:, None] * others).sum(-1)
-        yield place, likeness.cpu().numpy(), rows
+    for place, likeness, rows in found:
+        for part in slices(len(rows), step):
+            own = _edges(of_queries[place][part])
+            others = _edges(of_bank.index_select(0, rows[part].flatten()).unflatten(0, rows[part].shape))
+            likeness[part] = (own[:, None] * others).sum(-1)
+        yield likeness, rows
 
 
+@gives_memory_back
 def best_matches(
-    queries: Array, bank: Array, thumbnails: tuple[np.ndarray, np.ndarray] | None = None, device: Device = "auto"
+    queries: Array, bank: Array, thumbnails: tuple[np.ndarray, np.ndarray] | None = None, device: DeviceName = "auto"
 ) -> tuple[np.ndarray, np.ndarray]:
     "For each query, its likeness to the most alike row of `bank`, and that row: by `thumbnails` of both, or by cosine."
-    best, matches = np.empty(len(queries), np.float32), np.empty(len(queries), np.int64)
-    for place, likeness, rows in _candidates(Rows(queries, device), Rows(bank, device), thumbnails):
-        best[place], matches[place] = likeness.max(1), rows[np.arange(len(rows)), likeness.argmax(1)]
-    return best, matches
+    asked, best, matches = Rows(queries, device), [], []
+    for likeness, rows in downloads(_candidates(asked, Rows(bank, device), thumbnails), asked.device):
+        best.append(likeness.max(1))
+        matches.append(rows[np.arange(len(rows)), likeness.argmax(1)])
+    return np.concatenate(best), np.concatenate(matches)
 
 
+@gives_memory_back
 def duplicate_groups(
-    features: Array, threshold: float, thumbnails: np.ndarray | None = None, device: Device = "auto"
+    features: Array, threshold: float, thumbnails: np.ndarray | None = None, device: DeviceName = "auto"
 ) -> tuple[np.ndarray, np.ndarray]:
     """Each row's group, or -1, and its likeness to the closest other member. Groups are numbered from the largest.
 
@@ -69,39 +86,50 @@ def duplicate_groups(
     from scipy.sparse import coo_array, csgraph
 
     rows, count = Rows(features, device), len(features)
-    best, pairs = np.zeros(count, np.float32), []
-    for place, likeness, found in _candidates(rows, rows, None if thumbnails is None else (thumbnails, thumbnails)):
+    candidates = _candidates(rows, rows, None if thumbnails is None else (thumbnails, thumbnails))
+    best, pairs, start = np.zeros(count, np.float32), [], 0
+    for likeness, found in downloads(candidates, rows.device):
         at = np.nonzero(likeness >= threshold)
-        pairs.append(np.stack([at[0] + place.start, found[at]]))
+        pairs.append(np.stack([start + at[0], found[at]]))
         for side in pairs[-1]:
             np.maximum.at(best, side, likeness[at])
+        start += len(found)
     first, second = np.concatenate(pairs, 1)
     graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
     groups = csgraph.connected_components(graph, directed=False)[1]
     sizes = np.bincount(groups)
-    return np.where(sizes[groups] > 1, np.argsort(np.argsort(-sizes, kind="stable"))[groups], -1), best
+    numbers = np.argsort(np.argsort(-sizes, kind="stable"))
+    return np.where(sizes[groups] > 1, numbers[groups], -1), best
 
-# %% ../../nbs/lib/analysis/curation.ipynb #a7d88eba
-def neighbour_distances(features: Array, k: int = 1, device: Device = "auto") -> tuple[np.ndarray, np.ndarray]:
+# %% ../../nbs/lib/analysis/curation.ipynb #660818c8
+@gives_memory_back
+def neighbour_distances(features: Array, k: int = 1, device: DeviceName = "auto") -> tuple[np.ndarray, np.ndarray]:
     "Each row's mean cosine distance to its `k` nearest other rows, and the nearest of them."
     rows = Rows(features, device)
-    distances, nearest = np.empty(len(rows), np.float32), np.empty(len(rows), np.int64)
-    for place, similarities, found in search(rows, rows, k):
-        distances[place] = (1 - similarities.mean(1)).clamp_min(0).cpu().numpy()
-        nearest[place] = found[:, 0].cpu().numpy()
+    answers = (
+        ((1 - similarities.mean(1)).clamp_min(0), found[:, 0].clone())
+        for _, similarities, found in search(rows, rows, k)
+    )
+    distances, nearest = download_all(answers, rows.device)
     return distances, nearest
 
 # %% ../../nbs/lib/analysis/curation.ipynb #88d36226
+@gives_memory_back
 def label_doubts(
-    features: Array, labels: Array, k: int = 10, temperature: float = 0.1, device: Device = "auto"
+    features: Array, labels: Array, k: int = 10, temperature: float = 0.1, device: DeviceName = "auto"
 ) -> tuple[np.ndarray, np.ndarray]:
     "Each row's doubt, and the label that its neighbours vote for. A row labelled -1 neither votes nor is doubted."
     rows, known = labelled_rows(features, labels, "features", device)
     classes, columns = np.unique(known, return_inverse=True)
-    own = torch.as_tensor(columns, device=rows.device)
+    own = rows.device.upload(columns)
+
+    def verdicts() -> Iterator[tuple[Tensor, Tensor]]:
+        for place, shares in neighbour_votes(rows, rows, own, len(classes), k, temperature):
+            most, winner = shares.max(1)
+            yield most - shares.gather(1, own[place, None])[:, 0], winner
+
+    margins, winners = download_all(verdicts(), rows.device)
     doubts, voted = np.zeros(len(features), np.float32), np.full(len(features), -1)
-    for place, shares in neighbour_votes(rows, rows, own, k, temperature):
-        where, (most, winner) = place if rows.keep is None else rows.keep[place], shares.max(1)
-        doubts[where] = (most - shares.gather(1, own[place, None])[:, 0]).cpu().numpy()
-        voted[where] = classes[winner.cpu().numpy()]
+    labelled = slice(None) if rows.keep is None else rows.keep
+    doubts[labelled], voted[labelled] = margins, classes[winners]
     return doubts, voted

@@ -14,32 +14,67 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .chunks import Array, Device, Rows, as_rows, block_rows, check_widths, dots, squares
+from sslnb.analysis.chunks import (
+    Array,
+    DeviceName,
+    Number,
+    Rows,
+    as_rows,
+    block_rows,
+    check_widths,
+    dots,
+    download_all,
+    floats,
+    gives_memory_back,
+    number,
+    squares,
+)
 
-# %% ../../nbs/lib/analysis/kmeans.ipynb #bd640f6c
+# %% ../../nbs/lib/analysis/kmeans.ipynb #6d65cf9a
 class _Sums:
     "Each cluster's sum and size, for rows of squared length `total`. An extra cluster, k, stands for none yet."
 
-    def __init__(self, centroids: Tensor, total: float) -> None:
+    def __init__(self, centroids: Tensor, total: Number) -> None:
         self.sums = centroids.new_zeros(len(centroids) + 1, centroids.shape[1], dtype=torch.float64)
-        self.sizes, self.total = centroids.new_zeros(len(self.sums), dtype=torch.int64), total
+        self.sizes = centroids.new_zeros(len(self.sums), dtype=torch.int64)
+        self.total = total
 
     def move(self, block: Tensor, clusters: Tensor, nearest: Tensor) -> None:
         "Move the rows of `block` from `clusters`, which is updated, to `nearest`."
-        moved = (nearest != clusters).nonzero()[:, 0]
-        ends, order = torch.cat([nearest[moved], clusters[moved]]).sort(stable=True)
+        if block.is_cpu:
+            self._add_moved(block, clusters, nearest)
+        else:
+            self._add_all(block, clusters, nearest)
+        clusters.copy_(nearest)
+
+    def _add_moved(self, block: Tensor, old: Tensor, new: Tensor) -> None:
+        moved = (new != old).nonzero()[:, 0]
+        ends, order = torch.cat([new[moved], old[moved]]).sort(stable=True)
         signs, counts = torch.where(order < len(moved), 1, -1), ends.bincount(minlength=len(self.sums))
         self.sums += torch.nn.functional.embedding_bag(
             moved.repeat(2)[order], block, counts.cumsum(0) - counts, mode="sum", per_sample_weights=signs.float()
         )
         self.sizes.index_add_(0, ends, signs)
-        clusters.copy_(nearest)
 
-    def means(self, centroids: Tensor) -> tuple[Tensor, float]:
+    def _add_all(self, block: Tensor, old: Tensor, new: Tensor) -> None:
+        has_moved = new != old
+        rows, counts = block.double().masked_fill_(~has_moved[:, None], 0), has_moved.long()
+        self.sums.index_add_(0, new, rows).index_add_(0, old, rows, alpha=-1)
+        self.sizes.index_add_(0, new, counts).index_add_(0, old, counts, alpha=-1)
+
+    def means(self, centroids: Tensor) -> tuple[Tensor, Number]:
         "Each cluster's mean, or its centroid if it is empty, and the inertia about them."
         sums, sizes = self.sums[:-1], self.sizes[:-1, None]
         means = sums / sizes.clamp_min(1)
-        return means.float().where(sizes > 0, centroids), max(self.total - float((means * sums).sum()), 0)
+        inertia = self.total - number((means * sums).sum())
+        inertia = inertia.clamp_min(0) if isinstance(inertia, Tensor) else max(inertia, 0)
+        return means.float().where(sizes > 0, centroids), inertia
+
+# %% ../../nbs/lib/analysis/kmeans.ipynb #2086a591
+_IN_DOUBT = 1 / 6
+_OVERSHOOT = 1.7
+_MOST_PASSES = 100
+_PASSES_ON_A_GPU = 8
 
 
 def _closeness(rows: Rows, centroids: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
@@ -48,77 +83,86 @@ def _closeness(rows: Rows, centroids: Tensor) -> Iterator[tuple[slice, Tensor, T
     for place, block in rows.blocks(block_rows(len(centroids), rows.device)):
         yield place, block, dots(block, centroids, halves)
 
-# %% ../../nbs/lib/analysis/kmeans.ipynb #24564800
-_IN_DOUBT = 1 / 6
-_OVERSHOOT = 1.7
-_MOST_PASSES = 100
+
+def _in_doubt(leads: Tensor) -> Tensor:
+    "The rows with the least lead, in their order."
+    if not leads.is_cpu:
+        return leads.topk(math.ceil(len(leads) * _IN_DOUBT), largest=False, sorted=False).indices.sort().values
+    sample = leads[::16]  # A CPU ranks slowly, and the limit need not be exact.
+    return (leads <= sample.kthvalue(math.ceil(len(sample) * _IN_DOUBT)).values).nonzero()[:, 0]
 
 
-def _settle(rows: Rows, clusters: Tensor, sums: _Sums, centroids: Tensor, least: float) -> tuple[Tensor, float]:
-    "Pass over `rows` until a pass gains no more than `least`. Gives the means and the inertia."
+def _settle(rows: Rows, clusters: Tensor, sums: _Sums, centroids: Tensor, least: float) -> tuple[Tensor, Number]:
+    "Pass over `rows`, on a CPU until a pass gains no more than `least`. Gives the means and the inertia."
     means, inertia = sums.means(centroids)
-    for _ in range(_MOST_PASSES):
+    for _ in range(_PASSES_ON_A_GPU if rows.device.is_gpu else _MOST_PASSES):
         centroids = centroids.lerp(means, _OVERSHOOT)
         for place, block, scores in _closeness(rows, centroids):
             sums.move(block, clusters[place], scores.max(1).indices)
-        before, (means, inertia) = inertia, sums.means(centroids)
-        if before - inertia <= least:
+        before = inertia
+        means, inertia = sums.means(centroids)
+        if not rows.device.is_gpu and before - inertia <= least:
             break
     return means, inertia
 
-
+# %% ../../nbs/lib/analysis/kmeans.ipynb #022e70bb
 def lloyd(rows: Rows, centroids: Tensor, tolerance: float) -> tuple[float, Tensor]:
     """The inertia and the centroids, once a pass over all rows gains no more than `tolerance` of the inertia.
 
     A cluster left empty moves to the row that is farthest from its centroid."""
     lengths = torch.cat([squares(block) for _, block in rows.blocks()])
-    sums, inertia = _Sums(centroids, float(lengths.sum(dtype=torch.float64))), math.inf
-    clusters = torch.full((len(rows),), len(centroids), device=rows.device)
+    sums = _Sums(centroids, number(lengths.sum(dtype=torch.float64)))
+    clusters = torch.full((len(rows),), len(centroids), device=rows.device.where)
     best, leads = torch.empty_like(lengths), torch.empty_like(lengths)
+    inertia: Number = math.inf
     for _ in range(_MOST_PASSES):
         for place, block, scores in _closeness(rows, centroids):
             best[place], nearest = scores.max(1)
             leads[place] = best[place] - scores.scatter_(1, nearest[:, None], -torch.inf).amax(1)
             sums.move(block, clusters[place], nearest)
-        before, (means, inertia) = inertia, sums.means(centroids)
-        if len(empty := (sums.sizes[:-1] == 0).nonzero()[:, 0]):
-            centroids = means
-            centroids[empty] = rows[(lengths - 2 * best).topk(len(empty)).indices.cpu().numpy()]
+        means, reached = sums.means(centroids)
+        before, inertia, smallest = floats(inertia, reached, number(sums.sizes[:-1].min()))
+        if smallest == 0:
+            empty = (sums.sizes[:-1] == 0).nonzero()[:, 0]
+            means[empty] = rows.subset((lengths - 2 * best).topk(len(empty)).indices)[:]
         if before - inertia <= tolerance * inertia:
             break
-        if not len(empty):
-            limit = leads[::16].kthvalue(math.ceil(len(leads[::16]) * _IN_DOUBT)).values
-            doubtful = (leads <= limit).nonzero()[:, 0]
-            theirs, least = clusters[doubtful], min(before - inertia, inertia / 50) / 20
-            means, inertia = _settle(rows.subset(doubtful.cpu().numpy()).hold(), theirs, sums, centroids, least)
-            centroids, clusters[doubtful] = means, theirs
-    return inertia, means
+        if smallest > 0:
+            doubtful, least = _in_doubt(leads), min(before - inertia, inertia / 50) / 20
+            theirs = clusters[doubtful]
+            means, inertia = _settle(rows.subset(doubtful).hold(), theirs, sums, centroids, least)
+            clusters[doubtful] = theirs
+        centroids = means
+    return float(inertia), means
 
-# %% ../../nbs/lib/analysis/kmeans.ipynb #80b3cad1
-def _start(points: Tensor, k: int, random: np.random.Generator) -> Tensor:
-    lengths = squares(points)
-    chosen = [torch.tensor(random.integers(len(points)), device=points.device)]
-    closest = squares(points - points[chosen[0]])
-    for draws in torch.as_tensor(random.random((k - 1, 2 + int(math.log(k)))), device=points.device):
+# %% ../../nbs/lib/analysis/kmeans.ipynb #f1c23f06
+def _start(rows: Rows, k: int, random: np.random.Generator) -> Tensor:
+    "`k` of the rows, far apart."
+    points, first = rows.whole(), int(random.integers(len(rows)))
+    lengths, closest = squares(points), squares(points - points[first])
+    chosen = [rows.device.upload(np.array([first]))]
+    for draws in rows.device.upload(random.random((k - 1, 2 + int(math.log(k))))):
         total = closest.double().cumsum(0)
-        tried = torch.searchsorted(total, draws * total[-1]).clamp_max(len(points) - 1)
+        tried = torch.searchsorted(total, draws * total[-1]).clamp_max_(len(points) - 1)
         distances = dots(points, -2 * points[tried], lengths[tried]).T.contiguous().add_(lengths)
         after = distances.clamp_min_(0).minimum(closest)
-        best = after.sum(1).argmin()
-        chosen.append(tried[best])
-        closest = after[best]
-    return points[torch.stack(chosen)]
+        best = after.sum(1).argmin(0, keepdim=True)
+        chosen.append(tried.index_select(0, best))
+        closest = after.index_select(0, best)[0]
+    return points[torch.cat(chosen)]
 
-# %% ../../nbs/lib/analysis/kmeans.ipynb #e555b35b
+# %% ../../nbs/lib/analysis/kmeans.ipynb #6fc1e4af
 def _fit(rows: Rows, k: int, random: np.random.Generator) -> tuple[float, Tensor]:
     "The inertia and the centroids from one start."
     few = min(4096, 4 * rows.block_size)
-    centroids, count = _start(rows.sample(max(10 * k, few), random).whole(), k, random), max(32 * k, few)
+    centroids = _start(rows.sample(max(10 * k, few), random), k, random)
+    count = max(32 * k, few)
     while 4 * count <= len(rows):
-        centroids, count = lloyd(rows.sample(count, random).hold(), centroids, 1e-3)[1], 8 * count
+        _, centroids = lloyd(rows.sample(count, random).hold(), centroids, 1e-3)
+        count *= 8
     return lloyd(rows, centroids, 2e-5)
 
-# %% ../../nbs/lib/analysis/kmeans.ipynb #e737277f
+# %% ../../nbs/lib/analysis/kmeans.ipynb #22698825
 class Assignment(NamedTuple):
     "Each row's cluster and cosine similarity to its centroid, the centroids, and the sum of squared distances."
 
@@ -128,29 +172,35 @@ class Assignment(NamedTuple):
     inertia: float
 
 
-def assign(features: Array | Rows, centroids: np.ndarray, device: Device = "auto", by_dot: bool = False) -> Assignment:
+@gives_memory_back
+def assign(
+    features: Array | Rows, centroids: np.ndarray, device: DeviceName = "auto", by_dot: bool = False
+) -> Assignment:
     "Give each row the nearest centroid or, `by_dot`, the one with the largest dot product, as prototypes do."
     rows = as_rows(features, device)
     check_widths(rows.width, centroids.shape[1])
-    centres = torch.tensor(centroids, dtype=torch.float32, device=rows.device)
+    centres = rows.device.upload(np.array(centroids, np.float32))
     middle, lengths = centres.mean(0), squares(centres)
     offsets = centres - middle
     halves = squares(offsets) / -2
     bias = halves + lengths / 2 if by_dot else halves
-    clusters, similarities, inertia = np.empty(len(rows), np.int64), np.empty(len(rows), np.float32), 0.0
-    for place, block in rows.blocks(block_rows(len(centres), rows.device)):
+
+    def placed(block: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        "Each row's cluster and cosine, and the block's inertia."
         own, centred = squares(block), block - middle
         scores, found = dots(centred, offsets, bias).max(1)
         distances = (squares(centred) - 2 * (scores + (halves - bias)[found])).clamp_min_(0)
         cosines = (own + lengths[found] - distances) / (2 * (own * lengths[found]).sqrt())
-        clusters[place] = found.cpu().numpy()
-        similarities[place] = cosines.nan_to_num_(0, 0, 0).clamp_(-1, 1).cpu().numpy()
-        inertia += float(distances.sum(dtype=torch.float64))
-    return Assignment(clusters, similarities, centroids, inertia)
+        return found, cosines.nan_to_num_(0, 0, 0).clamp_(-1, 1), distances.sum(dtype=torch.float64)[None]
+
+    blocks = rows.blocks(block_rows(len(centres), rows.device))
+    clusters, similarities, inertias = download_all((placed(block) for _, block in blocks), rows.device)
+    return Assignment(clusters, similarities, centroids, float(sum(inertias)))
 
 
+@gives_memory_back
 def fit_kmeans(
-    features: Array | Rows, k: int, seed: int = 0, restarts: int | None = None, device: Device = "auto"
+    features: Array | Rows, k: int, seed: int = 0, restarts: int | None = None, device: DeviceName = "auto"
 ) -> Assignment:
     """`k` clusters of the rows at unit length (`Rows` are taken as they are), numbered from the largest.
 
@@ -162,7 +212,7 @@ def fit_kmeans(
         restarts = min(10, max(1, 100_000_000 // (len(rows) * rows.width * max(k, 10))))
     if restarts < 1:
         raise ValueError(f"restarts={restarts}, but it counts the fits to choose from. Use 1 or more, or none.")
-    centre = rows.centre()
+    centre = rows.upload_once().centre()
     centred = rows.through(lambda block: block.sub_(centre)).hold()
     _, centroids = min((_fit(centred, k, random) for _ in range(restarts)), key=lambda each: each[0])
     fit = assign(rows, (centroids + centre).cpu().numpy())

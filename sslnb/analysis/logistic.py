@@ -13,18 +13,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .chunks import Rows, block_rows, dots
-from .knn import count_hits
+from .chunks import Number, Rows, block_rows, dots, floats, number
+from .knn import count_hits_in_blocks
 from .pca import WIDEST_COVARIANCE, directions
 
-# %% ../../nbs/lib/analysis/logistic.ipynb #7e9c4b6c
+# %% ../../nbs/lib/analysis/logistic.ipynb #1f63b2cf
 Preconditioner = Callable[[Tensor], Tensor]
 _REMEMBERED = 10
 _MOST_STEPS = 1000
 
 
-def _dot(first: Tensor, second: Tensor) -> float:
-    return float(torch.dot(first.flatten(), second.flatten()))
+def _dot(first: Tensor, second: Tensor) -> Number:
+    return number(torch.dot(first.flatten(), second.flatten()))
+
+
+def _add(total: Tensor, weight: Number, vector: Tensor) -> None:
+    "Add `weight * vector` to `total`. As `alpha`, a tensor would be read by the host."
+    if isinstance(weight, Tensor):
+        total.addcmul_(vector, weight)
+    else:
+        total.add_(vector, alpha=weight)
 
 
 def _direction(gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], guess: Preconditioner) -> Tensor:
@@ -32,49 +40,52 @@ def _direction(gradient: Tensor, history: deque[tuple[Tensor, Tensor, float]], g
     direction, weights = -gradient, []
     for step, change, bend in reversed(history):
         weights.append(_dot(step, direction) / bend)
-        direction.sub_(change, alpha=weights[-1])
+        _add(direction, -weights[-1], change)
     direction = guess(direction)
     if history:
         _, change, bend = history[-1]
         direction *= bend / _dot(change, guess(change))
     for (step, change, bend), weight in zip(history, reversed(weights), strict=True):
-        direction.add_(step, alpha=weight - _dot(change, direction) / bend)
+        _add(direction, weight - _dot(change, direction) / bend, step)
     return direction
 
 
 def minimise(
-    objective: Callable[[Tensor], tuple[float, Tensor, Preconditioner]], point: Tensor, tolerance: float
+    objective: Callable[[Tensor], tuple[Number, Tensor, Preconditioner]], point: Tensor, tolerance: float
 ) -> Tensor:
     """Descend from `point` until a step promises to gain less than `tolerance`.
 
     `objective` gives the value at a point, the gradient, and the preconditioner there."""
     history: deque[tuple[Tensor, Tensor, float]] = deque(maxlen=_REMEMBERED)
-    value, gradient, guess = objective(point)
+    at_start, gradient, guess = objective(point)
+    value = float(at_start)
     for _ in range(_MOST_STEPS):
         step = _direction(gradient, history, guess)
-        while (promised := -_dot(gradient, step)) > tolerance:
-            reached, new_gradient, guess = objective(point + step)
+        while True:
+            promised = -float(_dot(gradient, step))
+            if not promised > tolerance:
+                return point
+            at_end, new_gradient, guess = objective(point + step)
+            change = new_gradient - gradient
+            reached, bend = floats(at_end, _dot(step, change))
             if reached <= value - 1e-4 * promised:
                 break
             # It went too far. Go back to the bottom of the parabola that fits what is known.
             step *= max(0.1, promised / (2 * (reached - value + promised)))
-        else:
-            break
-        change = new_gradient - gradient
-        if (bend := _dot(step, change)) > 0:
+        if bend > 0:
             history.append((step, change, bend))
         point, value, gradient = point + step, reached, new_gradient
     return point
 
-# %% ../../nbs/lib/analysis/logistic.ipynb #20794495
+# %% ../../nbs/lib/analysis/logistic.ipynb #97bf810a
 class Classifier:
     """A linear classifier for `classes` and rows like `rows`, which are standardised.
 
     `weights` has a row for each class, ending in its bias. Each fit starts from them."""
 
     def __init__(self, rows: Rows, classes: np.ndarray) -> None:
-        self.classes = classes
-        self.weights = torch.zeros(len(classes), rows.width + 1, dtype=torch.float32, device=rows.device)
+        self.classes, self.device = classes, rows.device
+        self.weights = torch.zeros(len(classes), rows.width + 1, dtype=torch.float32, device=rows.device.where)
         self.variances = self.weights.new_ones(1)
         self.basis: Tensor | None = None
         if rows.width <= min(WIDEST_COVARIANCE, len(rows)):
@@ -87,7 +98,7 @@ class Classifier:
             yield place, block, dots(block, slopes, bias).T.contiguous().log_softmax(0)
 
     def _columns(self, labels: np.ndarray) -> Tensor:
-        return torch.as_tensor(np.searchsorted(self.classes, labels), device=self.weights.device)[None]
+        return self.device.upload(np.searchsorted(self.classes, labels))[None]
 
     def _preconditioner(self, doubts: Tensor, decay: float) -> Preconditioner:
         curvatures = doubts[:, None] * self.variances + decay
@@ -108,7 +119,7 @@ class Classifier:
             raise ValueError(f"C={C}, but it weighs the data against the penalty. Use a positive one, or none.")
         columns, count, decay = self._columns(labels), len(rows), 1 / (C * len(rows))
 
-        def objective(weights: Tensor) -> tuple[float, Tensor, Preconditioner]:
+        def objective(weights: Tensor) -> tuple[Number, Tensor, Preconditioner]:
             loss = weights.new_zeros((), dtype=torch.float64)
             gradient, doubts = torch.zeros_like(weights), weights.new_zeros(len(weights))
             for place, block, logs in self._logs(weights, rows):
@@ -122,15 +133,15 @@ class Classifier:
             gradient /= count
             gradient[:, :-1] += decay * weights[:, :-1]
             penalty = decay / 2 * weights[:, :-1].double().square().sum()
-            return float(loss / count + penalty), gradient, self._preconditioner(doubts / count, decay)
+            return number(loss / count + penalty), gradient, self._preconditioner(doubts / count, decay)
 
         self.weights = minimise(objective, self.weights, tolerance)
         return self
 
     def accuracy(self, rows: Rows, truth: np.ndarray) -> np.ndarray:
         "Top-1 and top-5."
-        hits = [count_hits(logs.T, self.classes, truth[place]) for place, _, logs in self._logs(self.weights, rows)]
-        return np.sum(hits, 0) / len(rows)
+        blocks = (logs.T for _, _, logs in self._logs(self.weights, rows))
+        return count_hits_in_blocks(blocks, self.classes, truth, self.device) / len(rows)
 
     def loss(self, rows: Rows, truth: np.ndarray) -> float:
         "Mean cross-entropy, for rows whose labels are all among the classes."

@@ -14,20 +14,22 @@ import torch
 from torch import Tensor
 
 from sslnb.analysis.chunks import (
-    HAS_ONEDNN,
     Array,
-    Device,
+    DeviceName,
     Rows,
     as_rows,
     block_rows,
     check_widths,
     dots,
+    download_all,
     empty_rows,
+    gives_memory_back,
+    onednn_has,
     packed,
     slices,
     squares,
 )
-from ..runtime.device import Device as Hardware
+from ..runtime.device import Device
 
 # %% ../../nbs/lib/analysis/neighbours.ipynb #045f8bf4
 GROUP = 16
@@ -68,10 +70,10 @@ def _scores_at(places: np.ndarray, queries: Tensor, rows: Tensor, bias: Tensor) 
     return torch.from_numpy(scores), torch.from_numpy(found)
 
 # %% ../../nbs/lib/analysis/neighbours.ipynb #e1e80162
-def rough_dtype(device: torch.device) -> torch.dtype:
-    "bfloat16 on a CPU that multiplies it natively, and float32 elsewhere."
-    quick = device.type == "cpu" and HAS_ONEDNN and torch.ops.mkldnn._is_mkldnn_bf16_supported()
-    return Hardware().dtype if quick else torch.float32
+def rough_dtype(device: Device) -> torch.dtype:
+    "bfloat16 on a CPU that oneDNN says multiplies it natively, and float32 elsewhere."
+    can_ask = device.where.type == "cpu" and onednn_has("_is_mkldnn_bf16_supported", "_linear_pointwise")
+    return device.dtype if can_ask and torch.ops.mkldnn._is_mkldnn_bf16_supported() else torch.float32
 
 
 class Slab:
@@ -95,7 +97,7 @@ class Slab:
                 return _scores_at(places, queries, self.rows, self.bias)
         return dots(queries, self.rows, self.bias).topk(min(k, len(self.rows)), sorted=False)
 
-# %% ../../nbs/lib/analysis/neighbours.ipynb #77fd179f
+# %% ../../nbs/lib/analysis/neighbours.ipynb #2820d82c
 def cosine_shares(block: Tensor, centred: Tensor) -> Tensor:
     "For unit rows as seen from any one centre, a cosine is `1 + q·b + share(q) + share(b)`."
     return (squares(centred) + (squares(block) == 0)) / -2
@@ -109,7 +111,8 @@ def _centred(rows: Rows, centre: Tensor, size: int) -> Iterator[tuple[slice, Ten
     for span in slices(len(rows), size):
         count = span.stop - span.start
         slab = room[: count + -count % GROUP]
-        slab[count:], shares = 0, slab.new_full((len(slab),), -torch.inf)
+        slab[count:].zero_()
+        shares = slab.new_full((len(slab),), -torch.inf)
         for part in slices(count, rows.block_size):
             block = rows[span.start + part.start : span.start + part.stop]
             shares[part] = cosine_shares(block, torch.sub(block, centre, out=slab[part]))
@@ -131,6 +134,13 @@ def _best(asked: Tensor, bank: Rows, centre: Tensor, k: int, size: int) -> tuple
     return best, rows.gather(1, order)
 
 
+def _without_own(place: slice, best: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    "Drop each query's own row from its neighbours, or the last of them if its copies have crowded it out."
+    own = torch.arange(place.start, place.stop, device=rows.device)[:, None]
+    has_met_itself = (rows[:, :-1] == own).cumsum(1) > 0
+    return best[:, 1:].where(has_met_itself, best[:, :-1]), rows[:, 1:].where(has_met_itself, rows[:, :-1])
+
+
 def search(queries: Rows, bank: Rows, k: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """For each slab of queries: its place, and the similarities and bank rows of its `k` neighbours, nearest first.
 
@@ -141,25 +151,28 @@ def search(queries: Rows, bank: Rows, k: int) -> Iterator[tuple[slice, Tensor, T
         raise ValueError(f"k={k}, but a search needs at least one neighbour. Use k=1 or more.")
     if skip_self and len(bank) < 2:
         raise ValueError("There is only one image, so it has no neighbour. Give two or more.")
-    k, centre = min(k + skip_self, len(bank)), bank.centre()
-    size = block_rows(max(bank.width, 512), device) * (8 if device.type == "cpu" else 1)
-    for place, asked, shares in _centred(queries, centre, min(size, block_rows(k, device))):
+    k = min(k + 1 if skip_self else k, len(bank))
+    size = block_rows(max(bank.width, 512), device) * (1 if device.is_gpu else 8)
+    at_once = min(size, block_rows(k, device))
+    if skip_self or len(queries) > at_once:
+        bank.upload_once()
+    centre = bank.centre()
+    for place, asked, shares in _centred(queries, centre, at_once):
         count = place.stop - place.start
         best, rows = _best(asked[:count], bank, centre, k, size)
         if skip_self:
-            own = rows == torch.arange(place.start, place.stop, device=device)[:, None]
-            own[:, -1] |= ~own.any(1)  # Its copies may have crowded it out.
-            best, rows = best[~own].view(-1, k - 1), rows[~own].view(-1, k - 1)
+            best, rows = _without_own(place, best, rows)
         yield place, (best + shares[:count, None] + 1).clamp_(-1, 1), rows
 
 
+@gives_memory_back
 def nearest(
-    queries: Array | Rows, bank: Array | Rows | None, k: int, device: Device = "auto"
+    queries: Array | Rows, bank: Array | Rows | None, k: int, device: DeviceName = "auto"
 ) -> tuple[np.ndarray, np.ndarray]:
     """Cosine similarities and bank rows, both (queries, k), nearest first. `k` is clamped to the bank.
 
     With `bank=None` the queries are searched among themselves, and no row is its own neighbour."""
     queries = as_rows(queries, device)
     found = search(queries, queries if bank is None else as_rows(bank, device), k)
-    similarities, rows = zip(*((values.cpu().numpy(), at.cpu().numpy()) for _, values, at in found), strict=True)
-    return np.concatenate(similarities), np.concatenate(rows)
+    similarities, rows = download_all(((values, at) for _, values, at in found), queries.device)
+    return similarities, rows

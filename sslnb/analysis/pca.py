@@ -18,7 +18,7 @@ WIDEST_COVARIANCE = 4096
 
 def mean_of(rows: Rows) -> Tensor:
     "The mean row."
-    total = torch.zeros(rows.width, dtype=torch.float64, device=rows.device)
+    total = torch.zeros(rows.width, dtype=torch.float64, device=rows.device.where)
     for _, block in rows.blocks():
         total += block.sum(0)
     return (total / len(rows)).float()
@@ -36,14 +36,14 @@ def standardiser(rows: Rows) -> tuple[Tensor, Tensor]:
 
 def directions(rows: Rows, mean: Tensor) -> tuple[Tensor, Tensor]:
     "The variances about `mean` along the principal directions, largest first, and those directions as columns."
-    covariance = torch.zeros(rows.width, rows.width, dtype=torch.float64, device=rows.device)
+    covariance = torch.zeros(rows.width, rows.width, dtype=torch.float64, device=rows.device.where)
     for _, block in rows.blocks():
         centred = block - mean
         covariance += dots(centred.T, centred.T)
     variances, basis = torch.linalg.eigh(covariance / len(rows))
     return variances.flip(0).clamp_min(0).float(), basis.flip(1).float()
 
-# %% ../../nbs/lib/analysis/pca.ipynb #71750875
+# %% ../../nbs/lib/analysis/pca.ipynb #014d782a
 def fit_pca(rows: Rows, dimensions: int, seed: int = 0) -> tuple[np.ndarray, np.ndarray]:
     "The mean (d,) and the first `dimensions` principal directions (d, dimensions)."
     if not 1 <= dimensions <= min(len(rows), rows.width):
@@ -51,7 +51,7 @@ def fit_pca(rows: Rows, dimensions: int, seed: int = 0) -> tuple[np.ndarray, np.
             f"pca={dimensions}, but there are {len(rows)} rows of {rows.width} numbers. "
             f"Use pca from 1 to {min(len(rows), rows.width)}, or none."
         )
-    mean = mean_of(rows)
+    mean = mean_of(rows.upload_once())
     if rows.width <= WIDEST_COVARIANCE:
         basis = directions(rows, mean)[1]
     else:
@@ -64,5 +64,5 @@ def fit_pca(rows: Rows, dimensions: int, seed: int = 0) -> tuple[np.ndarray, np.
 def project(rows: Rows, mean: np.ndarray, basis: np.ndarray) -> Rows:
     "`rows` in the coordinates that `fit_pca` found."
     check_widths(rows.width, len(mean))
-    centre, axes = torch.tensor(mean, device=rows.device), torch.tensor(basis, device=rows.device)
+    centre, axes = rows.device.upload(np.array(mean)), rows.device.upload(np.array(basis))
     return rows.through(lambda block: dots(block.sub_(centre), axes.T))

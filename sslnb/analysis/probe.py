@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from .chunks import Array, Device, Rows, check_widths, labelled_rows
+from .chunks import Array, DeviceName, Rows, check_widths, gives_memory_back, labelled_rows
 from .logistic import Classifier
 from .pca import standardiser
 
@@ -33,7 +33,8 @@ def _choose(
     classifier: Classifier, rows: Rows, labels: np.ndarray, strengths: Sequence[float], seed: int
 ) -> tuple[float, float | None]:
     "The best of `strengths`, whose weights `classifier` keeps, and its held-out top-1 if any class has rows to spare."
-    held = _places_in_class(labels, np.random.default_rng(seed)) < (np.bincount(labels)[labels] * HELD_OUT).round()
+    spared = (np.bincount(labels)[labels] * HELD_OUT).round()
+    held = _places_in_class(labels, np.random.default_rng(seed)) < spared
     if not held.any():
         return min(strengths, key=lambda C: abs(np.log(C))), None
     fitted, check = ((rows.subset(np.flatnonzero(part)).hold(), labels[part]) for part in (~held, held))
@@ -51,16 +52,16 @@ def _choose(
     classifier.weights = weights[best]
     return strengths[best], accuracies[best]
 
-
+# %% ../../nbs/lib/analysis/probe.ipynb #dcb9fbdc
 def _standardised(
-    train: Array, train_labels: Array, test: Array, test_labels: Array, device: Device
+    train: Array, train_labels: Array, test: Array, test_labels: Array, device: DeviceName
 ) -> tuple[Rows, np.ndarray, Rows, np.ndarray]:
     rows, known = labelled_rows(train, train_labels, "train", device, unit=False)
     queries, truth = labelled_rows(test, test_labels, "test", device, unit=False)
     check_widths(rows.width, queries.width)
     if known.min() == known.max():
         raise ValueError("The training set has one class, so there is nothing to tell apart. Label two or more.")
-    mean, spread = standardiser(rows)
+    mean, spread = standardiser(rows.upload_once())
     rows, queries = (each.through(lambda block: block.sub_(mean).div_(spread)) for each in (rows, queries))
     return rows, known, queries, truth
 
@@ -74,6 +75,7 @@ class Probe(NamedTuple):
     held_out_top1: float | None
 
 
+@gives_memory_back
 def probe_accuracy(
     train: Array,
     train_labels: Array,
@@ -81,7 +83,7 @@ def probe_accuracy(
     test_labels: Array,
     C: float | Sequence[float] = STRENGTHS,
     seed: int = 0,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Probe:
     "Fit on `train` and score on `test`. A list of `C`, rising, is chosen from on held-out training rows."
     rows, known, queries, truth = _standardised(train, train_labels, test, test_labels, device)
@@ -91,6 +93,7 @@ def probe_accuracy(
     return Probe(float(top1), float(top5), float(chosen), held_out)
 
 # %% ../../nbs/lib/analysis/probe.ipynb #7f48f385
+@gives_memory_back
 def low_shot_accuracy(
     train: Array,
     train_labels: Array,
@@ -100,7 +103,7 @@ def low_shot_accuracy(
     trials: int = 10,
     C: float = 1.0,
     seed: int = 0,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> np.ndarray:
     "Top-1 and top-5, (trials, 2), of probes fitted on `shots` rows of each class."
     if shots < 1 or trials < 2:

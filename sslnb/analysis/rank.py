@@ -8,17 +8,18 @@ __all__ = ['rankme']
 # %% ../../nbs/lib/analysis/rank.ipynb #5624a6cb
 import torch
 
-from .chunks import Array, Device, Rows
+from .chunks import Array, DeviceName, Rows, gives_memory_back
 
 # %% ../../nbs/lib/analysis/rank.ipynb #11708b02
-def rankme(features: Array, device: Device = "auto") -> float:
+@gives_memory_back
+def rankme(features: Array, device: DeviceName = "auto") -> float:
     "The effective rank of `features` as they are (not centred or scaled): from 1 to the smaller of n and d."
     rows = Rows(features, device, unit=False)
     if len(rows) < rows.width:
         whole = rows.whole().double()
         gram = whole @ whole.T
     else:
-        gram = torch.zeros(rows.width, rows.width, dtype=torch.float64, device=rows.device)
+        gram = torch.zeros(rows.width, rows.width, dtype=torch.float64, device=rows.device.where)
         for _, block in rows.blocks():
             precise = block.double()
             gram.addmm_(precise.T, precise)

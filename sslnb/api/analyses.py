@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.chunks import Device, Rows
+from ..analysis.chunks import DeviceName, Rows, gives_memory_back
 from ..analysis.kmeans import Assignment, assign, fit_kmeans
 from ..analysis.knn import knn_accuracy, retrieval_scores
 from ..analysis.pca import fit_pca, project
@@ -24,7 +24,7 @@ from ..results.columns import match_labels
 from ..results.features import Features, FeaturesLike
 from ..results.score import Score
 
-# %% ../../nbs/lib/api/analyses.ipynb #c2b84b9a
+# %% ../../nbs/lib/api/analyses.ipynb #a7d959ef
 class _Splits:
     "A training set and a test set, with the test labels in the training set's numbering."
 
@@ -37,9 +37,10 @@ class _Splits:
         "Training features and labels, then test features and labels."
         return self.train[layer], self.known, self.test.same_layer(self.train, layer), self.truth
 
-    def protocol(self, method: str, layer: str | None, **how: Any) -> dict[str, Any]:
+    def protocol(self, method: str, layer: str | None, **how: object) -> dict[str, Any]:
         classes, truth = np.unique(self.known[self.known >= 0]), self.truth[self.truth >= 0]
         unseen = int((~np.isin(truth, classes)).sum())
+        unseen_note = {"test_images_of_unseen_classes": unseen} if unseen else {}
         return {
             "method": method,
             "layer": layer or self.train.layers[-1],
@@ -47,19 +48,19 @@ class _Splits:
             "train_images": int((self.known >= 0).sum()),
             "test_images": len(truth),
             "classes": len(classes),
-            **({"test_images_of_unseen_classes": unseen} if unseen else {}),
+            **unseen_note,
             "train_source": self.train.source,
             "test_source": self.test.source,
         }
 
-# %% ../../nbs/lib/api/analyses.ipynb #60ecc9c4
+# %% ../../nbs/lib/api/analyses.ipynb #2765560d
 def knn(
     train: FeaturesLike,
     test: FeaturesLike,
     k: int = 200,
     temperature: float = 0.1,
     layer: str | None = None,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Score:
     "Classify each test image by its `k` nearest training images, weighted by exp(cosine similarity / temperature)."
     splits = _Splits(train, test)
@@ -74,13 +75,15 @@ def linear_probe(
     layers: str | Sequence[str] | None = None,
     C: float | None = None,
     seed: int = 0,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Score:
     "Logistic regression on each of `layers` (all by default), whose scores are in `.layers`. `C` is scikit-learn's."
     splits = _Splits(train, test)
     names = [layers] if isinstance(layers, str) else layers or splits.train.layers
     arrays = {name: splits.arrays(name) for name in names}
-    strengths = STRENGTHS if C is None else [C] if len(arrays) > 1 else C
+    strengths: float | Sequence[float] = STRENGTHS
+    if C is not None:  # As a list of one, it is still scored on held-out images, and layers are chosen by that score.
+        strengths = [C] if len(arrays) > 1 else C
     scores = {}
     for name, each in arrays.items():
         fit = probe_accuracy(*each, strengths, seed, device)
@@ -98,7 +101,7 @@ def low_shot(
     layer: str | None = None,
     C: float = 1.0,
     seed: int = 0,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Score:
     "The mean of `trials` probes, each on `shots` labelled images a class. `.more` has the standard deviations."
     splits = _Splits(train, test)
@@ -114,7 +117,7 @@ def low_shot(
 
 # %% ../../nbs/lib/api/analyses.ipynb #abf4b85a
 def retrieval(
-    queries: FeaturesLike, database: FeaturesLike | None = None, layer: str | None = None, device: Device = "auto"
+    queries: FeaturesLike, database: FeaturesLike | None = None, layer: str | None = None, device: DeviceName = "auto"
 ) -> Score:
     """Mean average precision, `.more["map"]`, of finding each query's class in `database` or the other queries.
 
@@ -126,11 +129,11 @@ def retrieval(
     return Score(found.top1, found.top5, splits.protocol("retrieval", layer, **how), {"map": found.map})
 
 
-def rankme(features: FeaturesLike, layer: str | None = None, device: Device = "auto") -> float:
+def rankme(features: FeaturesLike, layer: str | None = None, device: DeviceName = "auto") -> float:
     "How many directions the features use, from 1 (collapse) to their width. It needs no labels."
     return effective_rank(Features.open(features)[layer], device)
 
-# %% ../../nbs/lib/api/analyses.ipynb #e5519a2d
+# %% ../../nbs/lib/api/analyses.ipynb #af1cb3f1
 def _clusters(
     features: Features,
     fit: Assignment,
@@ -146,12 +149,13 @@ def _clusters(
         pca_mean=mean,
         pca_basis=basis,
         protocol={**protocol, "inertia": fit.inertia},
-        features_path=features.path and str(features.path),
+        features_path=None if features.path is None else str(features.path),
     )
     clusters.features = features
     return clusters if out is None else clusters.save(out)
 
 
+@gives_memory_back
 def kmeans(
     features: FeaturesLike,
     k: int,
@@ -160,7 +164,7 @@ def kmeans(
     seed: int = 0,
     restarts: int | None = None,
     out: str | Path | None = None,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Clusters:
     "`k` clusters, numbered from the largest. `pca` is a number of dimensions to keep, and `out` a folder to save in."
     features = Features.open(features)
@@ -169,13 +173,15 @@ def kmeans(
     rows = Rows(features[layer], device)
     reduction = None if pca is None else fit_pca(rows, pca, seed)
     fit = fit_kmeans(project(rows, *reduction) if reduction else rows, k, seed, restarts)
-    how = {"pca": pca and int(pca), "seed": int(seed), "restarts": restarts and int(restarts)}
+    given = {"pca": pca, "seed": seed, "restarts": restarts}
+    how = {name: None if value is None else int(value) for name, value in given.items()}
     protocol = {"method": "kmeans", "layer": layer or features.layers[-1], **how}
     return _clusters(features, fit, reduction, protocol, out)
 
 
+@gives_memory_back
 def assign_clusters(
-    clusters: Clusters | str | Path, features: FeaturesLike, out: str | Path | None = None, device: Device = "auto"
+    clusters: Clusters | str | Path, features: FeaturesLike, out: str | Path | None = None, device: DeviceName = "auto"
 ) -> Clusters:
     "Put new images into existing `clusters`. Their `features` must come from the same model and layer."
     clusters, features = Clusters.open(clusters), Features.open(features)

@@ -8,16 +8,17 @@ __all__ = ['By', 'nearest_images', 'find_duplicates', 'find_leaks', 'rank_images
 # %% ../../nbs/lib/api/curate.ipynb #3ad395e9
 import os
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
-from ..analysis.chunks import Array, Device
+from ..analysis.chunks import Array, DeviceName
 from ..analysis.curation import SIDE, best_matches, duplicate_groups, label_doubts, neighbour_distances, thumbnail
 from ..analysis.neighbours import nearest
 from ..data.decoding.decoder import UnreadableImage
 from ..data.images import read_path
 from ..messages import unknown
+from ..results.columns import Paths
 from ..results.features import Features, FeaturesLike
 from ..results.findings import Findings
 
@@ -39,7 +40,7 @@ def nearest_images(
     image: int | str | os.PathLike[str] | Features | Array,
     k: int = 10,
     layer: str | None = None,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Findings:
     "The `k` images most like `image`: a row or path of `features`, or the features of one image from elsewhere."
     features, own = Features.open(features), None
@@ -50,7 +51,8 @@ def nearest_images(
         query = image.same_layer(features, layer) if isinstance(image, Features) else image.reshape(1, -1)
     if len(query) != 1:
         raise ValueError(f"`image` holds the features of {len(query)} images. Search by one at a time.")
-    (similarities,), (rows,) = nearest(query, features[layer], k + (own is not None and k > 0), device)
+    wanted = k + 1 if own is not None and k > 0 else k
+    (similarities,), (rows,) = nearest(query, features[layer], wanted, device)
     return Findings("nearest images", features, rows, {"similarity": similarities})[rows != own][:k]
 
 # %% ../../nbs/lib/api/curate.ipynb #7f1b3151
@@ -79,8 +81,11 @@ def _thumbnails(features: Features) -> np.ndarray:
     return thumbnails
 
 
-def _pointing_at(name: str, features: Features, rows: np.ndarray) -> dict[str, Any]:
-    return {f"{name}_row": rows} | ({} if features.paths is None else {f"{name}_path": features.paths[rows]})
+def _pointing_at(name: str, features: Features, rows: np.ndarray) -> dict[str, np.ndarray | Paths]:
+    "Columns that name other images, by row and if possible by path."
+    if features.paths is None:
+        return {f"{name}_row": rows}
+    return {f"{name}_row": rows, f"{name}_path": features.paths[rows]}
 
 
 def find_duplicates(
@@ -88,7 +93,7 @@ def find_duplicates(
     threshold: float | None = None,
     by: By = "pixels",
     layer: str | None = None,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Findings:
     "Images that have a copy in the set, with their `group`, largest group first. `.groups()` splits them."
     features, least = Features.open(features), _threshold(threshold, by)
@@ -103,7 +108,7 @@ def find_leaks(
     threshold: float | None = None,
     by: By = "pixels",
     layer: str | None = None,
-    device: Device = "auto",
+    device: DeviceName = "auto",
 ) -> Findings:
     "Test images that have a copy in the training set, with that copy, closest first."
     train, test, least = Features.open(train), Features.open(test), _threshold(threshold, by)
@@ -113,7 +118,7 @@ def find_leaks(
     return Findings("leaks", test, rows, {"similarity": best[rows], **_pointing_at("train", train, matches[rows])})
 
 # %% ../../nbs/lib/api/curate.ipynb #58e46e39
-def rank_images(features: FeaturesLike, k: int = 1, layer: str | None = None, device: Device = "auto") -> Findings:
+def rank_images(features: FeaturesLike, k: int = 1, layer: str | None = None, device: DeviceName = "auto") -> Findings:
     "Every image by its mean cosine `distance` to the `k` nearest others: outliers lead, duplicates come last."
     features = Features.open(features)
     distances, closest = neighbour_distances(features[layer], k, device)
@@ -123,14 +128,14 @@ def rank_images(features: FeaturesLike, k: int = 1, layer: str | None = None, de
 
 
 def find_outliers(
-    features: FeaturesLike, count: int = 50, k: int = 10, layer: str | None = None, device: Device = "auto"
+    features: FeaturesLike, count: int = 50, k: int = 10, layer: str | None = None, device: DeviceName = "auto"
 ) -> Findings:
     "The `count` images farthest from their `k` nearest others. Every set has some, so look before you remove them."
     return replace(rank_images(features, k, layer, device)[:count], what="outliers")
 
 
 def find_wrong_labels(
-    features: FeaturesLike, k: int = 10, doubt: float = 0.5, layer: str | None = None, device: Device = "auto"
+    features: FeaturesLike, k: int = 10, doubt: float = 0.5, layer: str | None = None, device: DeviceName = "auto"
 ) -> Findings:
     "Images whose `k` neighbours vote for a `suggested` class, by a margin over their own class above `doubt`."
     features = Features.open(features)

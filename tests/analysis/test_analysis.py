@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from itertools import permutations
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -29,9 +30,10 @@ from sslnb.analysis.knn import knn_accuracy
 from sslnb.analysis.logistic import Classifier
 from sslnb.analysis.neighbours import nearest
 from sslnb.analysis.probe import probe_accuracy
+from sslnb.runtime.device import Device
 
 
-@pytest.fixture(params=["whole", "streamed", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(params=["held", "streamed", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request, monkeypatch):
     if request.param == "streamed":
         monkeypatch.setitem(chunks.BLOCK_BYTES, "cpu", 30_000)
@@ -101,7 +103,7 @@ HARD = ["near-duplicates", "ties", "small integers", "common offset", "offset an
 @pytest.mark.parametrize("rough", [torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("slab", [1024, 65536])
 def test_neighbours_equal_a_float64_search(kind, rough, slab, monkeypatch):
-    if rough == torch.bfloat16 and neighbours.rough_dtype(torch.device("cpu")) != rough:
+    if rough == torch.bfloat16 and neighbours.rough_dtype(Device()) != rough:
         pytest.skip("this processor has no native bf16")
     monkeypatch.setattr(neighbours, "rough_dtype", lambda device: rough)
     monkeypatch.setitem(chunks.BLOCK_BYTES, "cpu", slab * 256)
@@ -120,12 +122,24 @@ def test_neighbours_equal_a_float64_search(kind, rough, slab, monkeypatch):
         assert (np.diff(np.sort(found[1])) > 0).all()
 
 
-def test_neighbours_without_onednn(monkeypatch):
+PRIVATE_OPERATORS = ["_linear_pointwise", "_reorder_linear_weight", "_is_mkldnn_bf16_supported"]
+
+
+@pytest.mark.parametrize("missing", [*PRIVATE_OPERATORS, "oneDNN"])
+def test_a_missing_private_operator_has_a_public_fallback(missing, monkeypatch):
+    if missing == "oneDNN":
+        monkeypatch.setattr(chunks, "HAS_ONEDNN", False)
+    left = [name for name in PRIVATE_OPERATORS if missing not in (name, "oneDNN") and chunks.onednn_has(name)]
+    monkeypatch.setattr(
+        torch.ops, "mkldnn", SimpleNamespace(**{name: getattr(torch.ops.mkldnn, name) for name in left})
+    )
     rows = hard_rows("sorted and sparse")
-    expected = nearest(rows[:300], rows, 10, "cpu")[0]
-    for module in chunks, neighbours:
-        monkeypatch.setattr(module, "HAS_ONEDNN", False)
-    np.testing.assert_allclose(nearest(rows[:300], rows, 10, "cpu")[0], expected, atol=1e-6)
+    unit = normalize(rows.astype(float))
+    np.testing.assert_allclose(
+        nearest(rows[:300], rows, 10, "cpu")[0], -np.sort(-unit[:300] @ unit.T)[:, :10], atol=2e-6
+    )
+    if missing != "_reorder_linear_weight":
+        assert neighbours.rough_dtype(Device(precision="bf16")) == torch.float32
 
 
 def test_knn_matches_scikit_learn(data, splits, device):
