@@ -10,8 +10,8 @@ $(INSTALLED): pyproject.toml settings.ini
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@
 
-demo: $(INSTALLED)  ## Train on the bundled sample with two ranks
-	$(BIN)/papermill nbs/train.ipynb out.ipynb -p gpus 2
+demo: $(INSTALLED)  ## Train on the bundled sample with two ranks, or on the GPU if there is just one
+	$(BIN)/papermill nbs/train.ipynb out.ipynb -p gpus $$($(BIN)/python -c "import torch; print(1 if torch.cuda.device_count() == 1 else 2)")
 	@$(BIN)/python -c "import nbformat; print(nbformat.read('out.ipynb', 4).cells[-1].outputs[0].text, end='')"
 	@echo "The report is in $(CURDIR)/out.ipynb. Open it with: make lab"
 

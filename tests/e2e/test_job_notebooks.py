@@ -112,7 +112,7 @@ def papermill(name, folder, **parameters):
     ],
 )
 def test_the_executed_notebook_is_a_static_report(name, parameters, ending, tmp_path):
-    with papermill(name, tmp_path, limit=60, **parameters) as job:
+    with papermill(name, tmp_path, limit=60, device="cpu", **parameters) as job:
         job.succeeds()
     notebook = nbformat.read(tmp_path / "out.ipynb", 4)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]

@@ -98,6 +98,7 @@ def test_a_misspelt_parameter_fails_before_any_rank_starts(tiny, tmp_path):
 @pytest.mark.slow
 def test_benchmark_data_notebook(shapes, tmp_path):
     options = {"data": shapes, "gpus": 2, "preset": "quick", "image_size": 80, "try_workers": "[0,1]", "round_s": 0.1}
+    options["device"] = "cpu"  # a machine with one GPU would refuse two
     command = [sys.executable, "-m", "papermill", ROOT / "nbs/benchmark_data.ipynb", "out.ipynb"]
     with started(
         [*command, *(text for name, value in options.items() for text in ("-p", name, str(value)))], tmp_path
