@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import textwrap
 import time
 import uuid
 from contextlib import contextmanager, suppress
@@ -36,9 +37,14 @@ def papermill(settings, folder, name="out"):
     return [sys.executable, "-m", "papermill", *notebooks, "-f", folder / f"{name}.yaml"]
 
 
+def python(code):
+    "The command that runs `code`."
+    return [sys.executable, "-c", textwrap.dedent(code)]
+
+
 def script(settings):
     "The command that calls `train` with `settings`."
-    return [sys.executable, "-c", f"import sslnb; sslnb.train(**{settings!r})"]
+    return python(f"import sslnb; sslnb.train(**{settings!r})")
 
 
 class Family:
@@ -73,6 +79,12 @@ def started(command, cwd, **environment):
             with suppress(psutil.Error):
                 process.kill()
         family.top.wait()
+
+
+def machine(name, clock_ahead_s=0, expiry_s=30):
+    "The environment in which a process and its children seem to be on another machine. See machine_site/."
+    paths = [str(ROOT / "tests/machine_site"), str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")]
+    return {"PYTHONPATH": os.pathsep.join(paths), "SSLNB_TEST_MACHINE": f"{name} {clock_ahead_s} {expiry_s}"}
 
 
 def assert_same_run(found, expected, tolerance=0.0):

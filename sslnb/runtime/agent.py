@@ -12,6 +12,7 @@ import pickle
 import re
 import shutil
 import signal
+import socket
 import sys
 import time
 import traceback
@@ -35,6 +36,12 @@ def command(program: str, folder: Path) -> list[str]:
     return [sys.executable, "-u", "-c", f"import {__name__} as m; m.{program}()", str(folder), str(os.getpid())]
 
 
+def _keep_gloo_on_loopback() -> None:
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
 def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
     from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs
     from torch.distributed.launcher.api import LaunchConfig, elastic_launch
@@ -51,8 +58,8 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
         host, port = stack.enter_context(address_from_file(Path(compute.rendezvous)))
         options["is_host"] = False
     on_loopback = compute.nodes == 1 or bool(re.fullmatch(r"localhost|127\.[\d.]+", host))
-    if on_loopback and sys.platform == "linux":
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    if on_loopback:
+        _keep_gloo_on_loopback()
     if compute.restarts or not port:  # restarted ranks must not find the addresses of their predecessors
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     os.environ["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"] = str(GRACE_S)
@@ -71,6 +78,17 @@ def _start_ranks(folder: Path, compute: Compute, stack: ExitStack) -> None:
     program, *arguments = command("run_rank", folder)
     elastic_launch(config, program)(*arguments)
 
+# %% ../../nbs/lib/runtime/agent.ipynb #7865e49f
+def _exit_codes(error: Exception) -> dict[int, int]:
+    "How each rank of a failed job ended, except those that the agent had to kill."
+    failures = getattr(error, "failures", {})
+    first = min((failure.timestamp for failure in failures.values()), default=0)
+    return {
+        rank: failure.exitcode
+        for rank, failure in failures.items()
+        if failure.exitcode != -signal.SIGKILL or failure.timestamp - first < GRACE_S / 2
+    }
+
 
 def run_agent() -> None:
     "Start this machine's ranks and see them to their end."
@@ -81,8 +99,7 @@ def run_agent() -> None:
         with ExitStack() as stack:
             _start_ranks(folder, compute, stack)
     except Exception as error:
-        exit_codes = {rank: failure.exitcode for rank, failure in getattr(error, "failures", {}).items()}
-        report = {"type": type(error).__name__, "message": str(error), "exit_codes": exit_codes}
+        report = {"type": type(error).__name__, "message": str(error), "exit_codes": _exit_codes(error)}
         write_record(folder / "agent.error", "error", report, durable=False)
     if os.getppid() != kernel:
         shutil.rmtree(folder, ignore_errors=True)
@@ -120,10 +137,11 @@ def run_rank() -> None:
     when_gone(int(sys.argv[2]), _give_up)
     launch = read_record(folder / "launch.json", "launch")
     (folder / f"{rank}.error").unlink(missing_ok=True)  # from before a restart
-    with atomic_write(folder / f"{rank}.pid", durable=False) as file:
-        file.write(str(os.getpid()).encode())
+    log = Path(launch["logs"]) / f"rank-{rank}.out"
+    start = {"pid": os.getpid(), "output_from": log.stat().st_size if log.exists() else 0}
+    write_record(folder / f"{rank}.start", "start", start, durable=False)
     try:
-        with (Path(launch["logs"]) / f"rank-{rank}.out").open("ab") as output:
+        with log.open("ab") as output:
             os.dup2(output.fileno(), 1)
             os.dup2(output.fileno(), 2)
         faulthandler.enable()

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 import pytest
 from jupyter_client.manager import start_new_kernel
-from processes import ROOT, assert_same_run, papermill, script, started, step_of, wait_for
+from processes import ROOT, assert_same_run, papermill, python, script, started, step_of, wait_for
 
 import sslnb
 from sslnb.runtime.launcher import RankError
@@ -136,7 +136,7 @@ def test_a_background_run_keeps_a_second_job_out_and_stops_on_request(tiny, tmp_
         wait_for(lambda: run.metrics)
     with pytest.raises(TimeoutError):
         run.wait(timeout_s=0.1)
-    stopper = [*script({})[:2], f"import sslnb; assert sslnb.Run({tiny['out']!r}).stop().status == 'stopped'"]
+    stopper = python(f"import sslnb; assert sslnb.Run({tiny['out']!r}).stop().status == 'stopped'")
     with started(stopper, tmp_path) as other_kernel:
         other_kernel.succeeds()
     assert run.wait().status == "stopped" and run.checkpoint()["step"] == run.metrics[-1]["step"]

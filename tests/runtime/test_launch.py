@@ -16,6 +16,7 @@ import yaml
 from processes import ROOT, assert_same_run, script, started, step_of, wait_for
 
 import sslnb
+from sslnb.runtime import agent
 from sslnb.runtime.collectives import share_statistics, synchronise_batch_norm
 from sslnb.runtime.launcher import RankError
 from sslnb.runtime.ranks import current_world, enter_world
@@ -58,6 +59,14 @@ def test_ranks_on_one_machine_open_no_port_to_others():
         return {each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"}
 
     assert set().union(*sslnb.launch(listening, gpus=2, device="cpu")) <= {"127.0.0.1", "::1"}
+
+
+@pytest.mark.parametrize("interfaces", [["lo", "eth0"], ["en0", "lo0"]])
+def test_gloo_is_given_the_loopback_interface_of_linux_or_macos(interfaces, monkeypatch):
+    monkeypatch.setattr(socket, "if_nameindex", lambda: list(enumerate(interfaces, 1)))
+    monkeypatch.setattr(os, "environ", {})
+    agent._keep_gloo_on_loopback()
+    assert os.environ == {"GLOO_SOCKET_IFNAME": "lo" if "lo" in interfaces else "lo0"}
 
 
 def test_one_failing_rank_ends_the_ones_that_wait_for_it():
@@ -119,32 +128,66 @@ def test_joins_the_job_that_it_finds(tiny, tmp_path, starter):
     assert_same_run(tiny["out"], sslnb.train(**settings | {"out": tmp_path / "alone"}), 1e-4)
 
 
-def test_the_sbatch_example_saves_requeues_and_resumes(tiny, tmp_path):
-    "With stand-ins for srun, which starts a task for each of two machines, and scontrol."
-    task = 'SLURM_PROCID=%d SLURM_LOCALID=0 SLURM_STEP_NUM_TASKS=2 "$@"'
+SRUN = """
+import itertools, os, signal, sys
+import psutil
+
+options = list(itertools.takewhile(lambda word: word.startswith("--"), sys.argv[1:]))
+print(*options, file=open("options", "w"), flush=True)
+signal.signal(signal.SIGTERM, lambda *_: None)
+for task in "01":
+    place = {"SLURM_PROCID": task, "SLURM_LOCALID": "0", "SLURM_STEP_NUM_TASKS": "2"}
+    os.spawnvpe(os.P_NOWAIT, "bash", sys.argv[1 + len(options) :], os.environ | place)
+for _ in "01":
+    if os.wait()[1]:
+        for process in psutil.Process().children(recursive=True):
+            process.kill()
+        sys.exit(1)
+"""
+
+
+@pytest.fixture
+def sbatch(tiny, tmp_path):
+    """Starts the example, with stand-ins for Slurm's programs.
+
+    srun starts a task for each of two machines, and kills both when one fails. A task's sleep ends with the run."""
     programs = {
-        "srun": f"{task % 0} & first=$!; {task % 1}; second=$?; wait $first && exit $second",
-        "scontrol": 'echo "$@" > asked',
+        "srun": f"#!{sys.executable}\n{SRUN}",
+        "scontrol": '#!/bin/bash\necho "$@" > asked',
+        "sleep": '#!/bin/bash\ntouch lingered; while grep -qw running "$OUT/status.json"; do /bin/sleep 0.1; done',
     }
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/bash\n{body}\n")
+    for name, text in programs.items():
+        (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     shutil.copy(ROOT / "nbs/train.ipynb", tmp_path)
-    settings = {name: value for name, value in tiny.items() if name != "out"} | {
-        "steps": 100,
-        "gpus": 2,
-        "log_every": 5,
-    }
-    (tmp_path / "settings.yaml").write_text(yaml.safe_dump(settings))
+    settings = {name: value for name, value in tiny.items() if name != "out"}
+    (tmp_path / "settings.yaml").write_text(yaml.safe_dump(settings | {"steps": 100, "gpus": 2, "log_every": 5}))
     command = ["bash", ROOT / "docs/train.sbatch", tiny["out"], "-f", "settings.yaml"]
-    slurm = {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
-    with started([*command, "-p", "callbacks", "saboteurs:Slow"], tmp_path, **slurm) as job:
+    slurm = {"SLURM_JOB_ID": "77", "SLURM_JOB_NUM_NODES": "2", "SLURM_CPUS_PER_TASK": "64"}
+    slurm["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+    return lambda *more: started([*command, *more], tmp_path, **slurm)
+
+
+def test_the_sbatch_example_saves_when_it_is_preempted(sbatch, tiny, tmp_path):
+    with sbatch("-p", "callbacks", "saboteurs:Slow", "-p", "gpus", "1") as job:
+        wait_for(lambda: step_of(tiny["out"]) or job.top.poll() is not None)
+        for process in job.members():
+            process.terminate()
+        wait_for(lambda: not job.members(), seconds=60)
+    run = sslnb.Run(tiny["out"])
+    assert run.status == "stopped" and run.checkpoint()["step"] == run.metrics[-1]["step"] < 100
+    assert (tmp_path / "options").read_text().split() == ["--cpus-per-task=64", "--kill-on-bad-exit=1"]
+    assert (tmp_path / "lingered").exists()
+
+
+def test_the_sbatch_example_saves_requeues_and_resumes(sbatch, tiny, tmp_path):
+    with sbatch("-p", "callbacks", "saboteurs:Slow") as job:
         wait_for(lambda: step_of(tiny["out"]) or job.top.poll() is not None)
         job.top.send_signal(signal.SIGUSR1)
         job.top.wait(120)
     run = sslnb.Run(tiny["out"])
     assert (tmp_path / "asked").read_text() == "requeue 77\n" and run.status == "stopped"
-    with started(command, tmp_path, **slurm) as job:
+    with sbatch() as job:
         job.succeeds()
     assert (run.status, run.environment["ranks"], run.environment["machines"]) == ("finished", 4, 2)
     assert "Resumed from step" in (run.path / "logs/rank-3.log").read_text()
