@@ -11,7 +11,6 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -38,6 +37,8 @@ _SPELLINGS = {
     **dict.fromkeys(["val", "valid", "validation", "validate", "eval", "evaluation"], "val"),
     **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
 }
+_UNLABELLED = {"unlabeled", "unlabelled", "unsup", "unsupervised"}
+_NOT_CLASSES = _UNLABELLED | {"images", "imgs", "img"}
 _FILLER = r"(?:[\W\d_]|sets?|data|images?|imgs?|split|list|files?|labels?|shards?)*"
 _WORD = "|".join(sorted(_SPELLINGS, key=len, reverse=True))
 
@@ -60,7 +61,7 @@ def _splits_among(names: Collection[str]) -> dict[str, str]:
     splits = {name: split for name in names if (split := split_named(name))}
     if "invalid" in map(str.lower, names):
         splits = {name: split for name, split in splits.items() if name.lower() != "valid"}
-    alike: dict[str, dict[str, str]] = defaultdict(dict)
+    alike: dict[str, dict[str, str]] = defaultdict(dict)  # by what is left of a name without its split: `seg`
     for name in names:
         if split := split_mentioned(name):
             alike[re.sub(rf"{_WORD}|[\W\d_]", "", name.lower())][name] = split
@@ -69,10 +70,6 @@ def _splits_among(names: Collection[str]) -> dict[str, str]:
             splits |= group
     others = [name for name in names if name not in splits and name.lower() not in _UNLABELLED]
     return splits if not others or set(splits.values()) - {"train"} else {}
-
-
-_UNLABELLED = {"unlabeled", "unlabelled", "unsup", "unsupervised"}
-_NOT_CLASSES = _UNLABELLED | {"images", "imgs", "img"}
 
 # %% ../../nbs/lib/data/filenames.ipynb #6f3d8482
 @dataclass
@@ -84,6 +81,7 @@ class Place:
 
 
 def _place(parts: tuple[str, ...], splits_in: dict[tuple[str, ...], dict[str, str]]) -> tuple[Place, str | None]:
+    "The place of the folder at `parts`, and the name above its split, which may turn out to be its class."
     place, outer = Place(), None
     for depth, name in enumerate([*parts, ""]):
         splits = splits_in.get(parts[:depth], {})
@@ -97,14 +95,18 @@ def _place(parts: tuple[str, ...], splits_in: dict[tuple[str, ...], dict[str, st
     return place, outer
 
 
-def places_of(folders: Iterable[str]) -> list[Place]:
-    "The place of each of these folders, which are relative to one root, written with `/`, and hold images."
-    paths = [tuple(filter(None, folder.split("/"))) for folder in folders]
-    # An archive often unpacks into one folder that holds all the rest. That folder is no class.
-    while len(tops := {parts[:1] for parts in paths}) == 1 and min(map(len, paths)) > 1 and len(set(paths)) > 1:
-        if split_named(tops.pop()[0]):
+def _unwrapped(paths: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    "An archive often unpacks into one folder that holds all the rest. That folder is no class, and is left off."
+    while len({parts[:1] for parts in paths}) == 1 and min(map(len, paths)) > 1 and len(set(paths)) > 1:
+        if split_named(paths[0][0]):
             break
         paths = [parts[1:] for parts in paths]
+    return paths
+
+
+def places_of(folders: Iterable[str]) -> list[Place]:
+    "The place of each of these folders, which are relative to one root, written with `/`, and hold images."
+    paths = _unwrapped([tuple(filter(None, folder.split("/"))) for folder in folders])
     children = defaultdict(set)
     for parts in paths:
         for depth, name in enumerate(parts):
@@ -129,15 +131,23 @@ def number_names(names: Sequence[str | None]) -> tuple[np.ndarray, list[str]]:
     return np.array([numbers.get(name, -1) for name in names], np.int64), classes
 
 
-def number_labels(values: Iterable[Any]) -> tuple[np.ndarray, list[str]]:
+def _whole_number(name: str) -> int | None:
+    "As typed, or as pandas and np.savetxt write them. `007` is a name, which may have to match a folder's."
+    if not re.fullmatch(r"-?((?!0\d)\d{1,15}(\.0+|,0)?|\d(\.\d+)?[eE]\+0\d)", name):
+        return None
+    number = float(name.replace(",", "."))
+    return int(number) if number.is_integer() else None
+
+
+def number_labels(values: Iterable[object]) -> tuple[np.ndarray, list[str]]:
     "As `number_names`, for labels that may be whole numbers, as such or as text. A negative one is no label."
-    labels, classes = number_names(["" if value is None or value != value else str(value) for value in values])
-    # As typed, or as pandas and np.savetxt write them. `007` is a name, which may have to match a folder's.
-    whole = r"-?((?!0\d)\d{1,15}(\.0+|,0)?|\d(\.\d+)?[eE]\+0\d)"
-    parsed = [float(name.replace(",", ".")) if re.fullmatch(whole, name) else 0.5 for name in classes]
-    if not all(number.is_integer() for number in parsed):
+    names = [None if value is None or value != value else str(value) for value in values]  # NaN differs from itself
+    labels, classes = number_names(names)
+    parsed = [number for number in map(_whole_number, classes) if number is not None]
+    if len(parsed) < len(classes):
         return labels, classes
-    numbers = np.array([*(max(-1, int(number)) for number in parsed), -1])
+    numbers = np.array([*parsed, -1]).clip(min=-1)  # The last is what the label -1 picks.
     # Years and catalogue numbers are names: as indices they would make thousands of empty classes.
-    kept = np.arange(numbers.max() + 1) if numbers.max() < max(1000, 2 * len(classes)) else np.unique(numbers)[1:]
+    are_indices = numbers.max() < max(1000, 2 * len(classes))
+    kept = np.arange(numbers.max() + 1) if are_indices else np.unique(numbers)[1:]
     return np.where(numbers < 0, -1, np.searchsorted(kept, numbers))[labels], [str(number) for number in kept]

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import PIL
@@ -83,7 +83,8 @@ class Images:
         sample = {self.paths[row]: row for row in sample_rows(len(self), 32)}
         skipped: dict[str, str] = {}
         for tried, (path, row) in enumerate(sample.items()):
-            if 2 * (tried - len(skipped)) >= len(sample):
+            readable = tried - len(skipped)
+            if 2 * readable >= len(sample):
                 return
             try:
                 self.read(row, short_side=32)
@@ -91,18 +92,21 @@ class Images:
                 skipped[path] = error.reason
         require_mostly_readable(skipped, len(sample), self.description)
 
-    def _changed(self, **changes: Any) -> "Images":
+    def _changed(self, **changes: object) -> "Images":
+        "A copy with other attributes. `copy.copy` would go through `__getstate__`, which reads images."
         images = object.__new__(Images)
         vars(images).update(vars(self), **changes)
         return images
 
-    def subset(self, indices: Any) -> "Images":
+    def subset(self, indices: slice | Sequence[int] | np.ndarray) -> "Images":
         "The rows at `indices`, or where a mask is true, with the same classes and value range."
-        indices = indices if isinstance(indices, slice) or len(indices) else slice(0)
-        rows = np.arange(len(self))[indices if isinstance(indices, slice) else np.asarray(indices)]
+        if not isinstance(indices, slice):
+            indices = np.asarray(indices) if len(indices) else slice(0)
+        rows = np.arange(len(self))[indices]
         labels = None if self.labels is None else self.labels[rows]
         images = Images(self.rows.take(rows), self.description, labels, self.classes)
-        if not (np.diff(rows) > 0).all() and len(np.unique(rows)) < len(rows):
+        has_repeats = not (np.diff(rows) > 0).all() and len(np.unique(rows)) < len(rows)
+        if has_repeats:
             images.rows.names = Texts.of(unique_names(list(images.names)))
         images._range, images._range_is_chosen = self._range, self._range_is_chosen
         return images
@@ -152,7 +156,7 @@ class Images:
     def cache_key(self) -> str | None:
         "A hash that changes whenever any pixel may have. None for images in memory, which are never cached."
         state = self._digests[1]
-        return state and digest(state, self.value_range, DECODER_VERSION, PIL.__version__)
+        return None if state is None else digest(state, self.value_range, DECODER_VERSION, PIL.__version__)
 
     def __getstate__(self) -> dict[str, Any]:
         "The range is settled first, so that no worker has to find it and a subset travels without its source."
@@ -166,17 +170,22 @@ def join(parts: Sequence[Images]) -> Images:
     classes = list(dict.fromkeys(name for part in parts for name in part.classes))
     parts = [part.with_classes(classes) for part in parts]
     labels = [np.full(len(part), -1) if part.labels is None else part.labels for part in parts]
-    description = " + ".join(part.description for part in parts[:3]) + " + ..." * (len(parts) > 3)
+    description = " + ".join(part.description for part in parts[:3])
+    if len(parts) > 3:
+        description += " + ..."
     images = Images(Joined.of([part.rows for part in parts]), description, np.concatenate(labels), classes)
     chosen = {part.value_range if part._range_is_chosen else None for part in parts}
     return images.with_value_range(chosen.pop()) if len(chosen) == 1 else images
 
 # %% ../../nbs/lib/data/images.ipynb #3a2cbfa4
+def _open_path(path: Path) -> BinaryIO:
+    for parent in path.parents:
+        if parent.suffix.lower() == ".tar" and parent.is_file():
+            return open_member(parent, str(path.relative_to(parent)))
+    return path.open("rb")
+
+
 def read_path(path: str | Path, short_side: int | None = None, value_range: ValueRange | None = None) -> np.ndarray:
     "The image at an entry of `Images.paths`: a file or a tar member. Raises `UnreadableImage`."
-    tar = next((parent for parent in Path(path).parents if parent.suffix.lower() == ".tar" and parent.is_file()), None)
-    with (
-        reading(str(path)),
-        open_member(tar, str(Path(path).relative_to(tar))) if tar else Path(path).open("rb") as file,
-    ):
+    with reading(str(path)), _open_path(Path(path)) as file:
         return decode(file, short_side, value_range)

@@ -18,13 +18,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
 from .filenames import is_hidden, is_image
 
-# %% ../../nbs/lib/data/storage.ipynb #e4cfbfc5
+# %% ../../nbs/lib/data/storage.ipynb #6d58ca7a
 class Texts(Sequence[str]):
     "A read-only sequence of strings that share `prefix`, packed as bytes with a NUL after each."
 
@@ -43,14 +43,19 @@ class Texts(Sequence[str]):
 
     def take(self, rows: np.ndarray) -> "Texts":
         "The strings at `rows`. Consecutive rows are copied in one piece."
-        starts, ends = rows[np.diff(rows, prepend=-2) != 1], rows[np.diff(rows, append=-2) != 1] + 1
+        starts = rows[np.diff(rows, prepend=-2) != 1]
+        ends = rows[np.diff(rows, append=-2) != 1] + 1
         pieces = map(slice, self._bounds[starts].tolist(), self._bounds[ends].tolist())
         return Texts(b"".join(map(self.packed.__getitem__, pieces)), self.prefix)
 
     def __len__(self) -> int:
         return len(self._bounds) - 1
 
-    def __getitem__(self, index: Any) -> Any:
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
         row = range(len(self))[index]
         if isinstance(row, range):
             return [self[each] for each in row]
@@ -86,21 +91,23 @@ def unique_names(names: Sequence[str]) -> Sequence[str]:
         unique.append(candidate)
     return unique
 
-# %% ../../nbs/lib/data/storage.ipynb #7866de9e
-def digest(*parts: Any) -> str:
+# %% ../../nbs/lib/data/storage.ipynb #c47b78fd
+def digest(*parts: object) -> str:
     "A short hash of bytes, arrays and plain values."
     return digest_each(parts)
 
 
-def digest_each(parts: Iterable[Any]) -> str:
+def digest_each(parts: Iterable[object]) -> str:
     "`digest` of more parts than should be in memory at once."
     hasher = hashlib.sha256()
     for part in parts:
         data = np.ascontiguousarray(part).data if isinstance(part, np.ndarray) else part
-        hasher.update(hashlib.sha256(data if isinstance(data, bytes | memoryview) else ascii(part).encode()).digest())
+        if not isinstance(data, bytes | memoryview):
+            data = ascii(part).encode()
+        hasher.update(hashlib.sha256(data).digest())
     return hasher.hexdigest()[:24]
 
-
+# %% ../../nbs/lib/data/storage.ipynb #2e8479ff
 class Rows(ABC):
     "Images in a fixed order. `paths` says where each one is, and `names` what it is called within the source."
 
@@ -119,7 +126,7 @@ class Rows(ABC):
     def digests(self) -> tuple[str, str | None]:
         "A hash of the content that a copy would share, and one that any change on disk alters (None if in memory)."
 
-# %% ../../nbs/lib/data/storage.ipynb #2e8479ff
+# %% ../../nbs/lib/data/storage.ipynb #8af68bb2
 def _stat(path: str) -> tuple[int, int, int]:
     try:
         stat = os.stat(path)
@@ -145,7 +152,8 @@ class Files(Rows):
 
     def take(self, rows: np.ndarray) -> "Files":
         paths = self.paths.take(rows)
-        return Files(paths, paths.under("") if self.names.packed is self.paths.packed else self.names.take(rows))
+        share_memory = self.names.packed is self.paths.packed
+        return Files(paths, paths.under("") if share_memory else self.names.take(rows))
 
     def digests(self) -> tuple[str, str]:
         stats = stat_files(self.paths)
@@ -154,7 +162,9 @@ class Files(Rows):
 
 def files_at(paths: Sequence[str]) -> Files:
     "The files at these absolute, normalised paths, named from the deepest folder that holds them all."
-    root = os.path.commonpath([path.rpartition("/")[0] + "/" for path in (min(paths), max(paths))]).rstrip("/") + "/"
+    # What the first and the last in sorted order have in common, all have in common.
+    folders = [path.rpartition("/")[0] + "/" for path in (min(paths), max(paths))]
+    root = os.path.commonpath(folders).rstrip("/") + "/"
     relative = [path[len(root) :] for path in paths]
     packed, names = Texts.of(relative), unique_names(relative)
     return Files(packed.under(root), packed if names is relative else Texts.of(names))
@@ -193,8 +203,10 @@ def _all_paths(parts: Sequence[Rows]) -> Iterator[str]:
     for n, part in enumerate(parts):
         yield from (path if os.path.isabs(path) else f"{n}/{path}" for path in part.paths)
 
-# %% ../../nbs/lib/data/storage.ipynb #2b07a488
+# %% ../../nbs/lib/data/storage.ipynb #cb9f49a1
 class Member(NamedTuple):
+    "Where an image lies in a tar, and what its `.cls` member says."
+
     offset: int
     size: int
     label: str | None
@@ -213,7 +225,9 @@ def tar_index(path: Path) -> dict[str, Member]:
                 parts = [part for part in member.name.split("/") if part not in ("", ".", "..")]
                 if not (member.isfile() or member.islnk()) or any(map(is_hidden, parts)):
                     continue
-                name, member = "/".join(parts), tar.getmember(member.linkname) if member.islnk() else member
+                name = "/".join(parts)
+                if member.islnk():
+                    member = tar.getmember(member.linkname)
                 if is_image(name):
                     spans[name] = member.offset_data, member.size
                 elif name.lower().endswith(".cls"):
@@ -223,11 +237,11 @@ def tar_index(path: Path) -> dict[str, Member]:
     except (tarfile.TarError, UnicodeDecodeError, KeyError) as error:
         raise ValueError(f"{path} is not a whole, uncompressed tar ({error}). Fetch it again or unpack it.") from None
     stems = {name: name.rpartition(".")[0] for name in spans}
-    plain = {stem for name, stem in stems.items() if stem == _sample_of(name)}
+    main_images = {stem for name, stem in stems.items() if stem == _sample_of(name)}  # 001.jpg, not 001.mask.png
     return {
         name: Member(*spans[name], labels.get(stem, labels.get(_sample_of(name))))
         for name, stem in stems.items()
-        if stem in plain or _sample_of(name) not in plain
+        if stem in main_images or _sample_of(name) not in main_images
     }
 
 
@@ -238,12 +252,14 @@ def read_span(path: str | Path, offset: int, size: int) -> io.BytesIO:
 
 
 @lru_cache(maxsize=64)
-def _remembered(path: Path, state: bytes) -> dict[str, Member]:
+def _cached_index(path: Path, state: bytes) -> dict[str, Member]:
+    "`state` is only part of the cache's key."
     return tar_index(path)
 
 
 def open_member(path: Path, name: str) -> io.BytesIO:
     "One image of a tar. The index is kept for the next call, for as long as the tar stays the same."
-    if (member := _remembered(path, stat_files([str(path)]).tobytes()).get(name)) is None:
+    member = _cached_index(path, stat_files([str(path)]).tobytes()).get(name)
+    if member is None:
         raise FileNotFoundError("the tar has no such image")
     return read_span(path, member.offset, member.size)

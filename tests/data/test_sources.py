@@ -23,6 +23,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchvision import transforms
 from torchvision.datasets import FakeData, ImageFolder
 
+from sslnb import Clusters, Features
 from sslnb.data.decoding.decoder import UnreadableImage
 from sslnb.data.images import read_path
 from sslnb.data.sources import open_images, open_splits
@@ -489,3 +490,24 @@ def test_packed_text_behaves_like_a_list(texts, data):
     rows = data.draw(st.lists(st.integers(0, len(texts) - 1)))
     assert list(Texts.of(texts).take(np.array(rows, int))) == [texts[row] for row in rows]
     assert Texts.of(texts)[::-1] == texts[::-1] and len(set(unique_names(texts))) == len(texts)
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (Features.from_arrays(np.eye(3)), r"These are features, not images\. Give the images, or their \.paths"),
+        (Clusters.in_memory({"assignments": np.arange(3)}), r"These are clusters, not images.*save_as_dataset"),
+    ],
+)
+def test_a_result_is_not_taken_for_images(result, message):
+    with pytest.raises(TypeError, match=message):
+        open_images(result)
+
+
+def test_opening_images_imports_neither_torch_nor_results():
+    code = """
+import sys, sslnb.data.images, sslnb.data.sources, sslnb.data.decoding.decoder, sslnb.data.decoding.value_range
+sslnb.open_images(sslnb.sample_folder("photos")).read(0)
+print([name for name in ("torch", "sslnb.results") if name in sys.modules])
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

@@ -18,13 +18,16 @@ from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, TiffImagePlug
 
 from .pixels import ValueRange, array_to_rgb, as_array, find_range, is_deep
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #b7e08a6c
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #eb1eba0a
 MAX_PIXELS = 2**28  # 268 million; the largest camera sensors give 200.
 _OTHER_FORMATS = ("TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
+_SIGNED_OR_FLOAT, _SEPARATE_PLANES = {2, 3}, 2  # TIFF's codes
 
 
 def _check_bands(file: IO[bytes], head: bytes) -> None:
-    tags = TiffImagePlugin.ImageFileDirectory_v2(head if head[2] == 43 else head[:8])
+    "Refuse a TIFF that Pillow would read wrongly or in part."
+    is_bigtiff = head[2] == 43
+    tags = TiffImagePlugin.ImageFileDirectory_v2(head if is_bigtiff else head[:8])
     file.seek(tags.next)
     tags.load(file)
     bands, extra = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1), tags.get(TiffImagePlugin.EXTRASAMPLES, ())
@@ -33,13 +36,19 @@ def _check_bands(file: IO[bytes], head: bytes) -> None:
     channels = max(bands, int(paged[1]) if paged else 0)
     if channels > min(bands, 4) or 0 in extra or len(extra) > 1:
         raise ValueError(f"it has {channels} bands that are not RGB or alpha. Save the one or three you want")
-    if bands > 1 and {2, 3} & set(tags.get(TiffImagePlugin.SAMPLEFORMAT, ())):
+    if bands <= 1:
+        return
+    if _SIGNED_OR_FLOAT.intersection(tags.get(TiffImagePlugin.SAMPLEFORMAT, ())):
         raise ValueError("its colours are floats or signed. Save them as 8- or 16-bit unsigned, or in a .npy array")
-    if bands > 1 and tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == 2 and tags[TiffImagePlugin.BITSPERSAMPLE][0] > 8:
+    if (
+        tags.get(TiffImagePlugin.PLANAR_CONFIGURATION) == _SEPARATE_PLANES
+        and tags[TiffImagePlugin.BITSPERSAMPLE][0] > 8
+    ):
         raise ValueError("its bands are deeper than 8 bits and stored as separate planes. Save them interleaved")
 
 
 def _raw_mode(image: ImageFile.ImageFile) -> str:
+    "How the samples of a PNG or TIFF lie in its file, in Pillow's notation, such as `RGB;16B`."
     args = image.tile[0].args if image.format in ("PNG", "TIFF") else ""
     return str(args[0] if isinstance(args, tuple) else args)
 
@@ -57,7 +66,8 @@ def open_file(file: IO[bytes]) -> ImageFile.ImageFile:
     elif head.startswith(b"\x89PNG"):
         image = PngImagePlugin.PngImageFile(file)
         # Pillow widens 2- and 4-bit greys to 8 bits, but not the grey that is marked as transparent.
-        if (levels := {"L;2": 3, "L;4": 15}.get(_raw_mode(image))) and image.info.get("transparency", 255) <= levels:
+        levels = {"L;2": 3, "L;4": 15}.get(_raw_mode(image))
+        if levels and image.info.get("transparency", 255) <= levels:
             image.info["transparency"] *= 255 // levels
     else:
         Image.init()
@@ -108,7 +118,9 @@ def deep_samples(image: ImageFile.ImageFile, file: IO[bytes]) -> np.ndarray | No
         pixels = np.asarray(_unpacked_as(image, "RGBA")).view(">u2")
     elif order and layout in ("RGB", "RGBA"):
         high = np.asarray(image).astype(np.uint16)
-        pixels = high << 8 | np.asarray(_unpacked_as(open_file(file), f"{layout};16{'L' if order == 'B' else 'B'}"))
+        other_order = "L" if order == "B" else "B"
+        low = np.asarray(_unpacked_as(open_file(file), f"{layout};16{other_order}"))
+        pixels = high << 8 | low
     else:
         return None
     if (clear := image.info.get("transparency")) is not None:
@@ -156,23 +168,25 @@ def to_rgb(image: Any, value_range: ValueRange | None = None) -> np.ndarray:
         return np.array(_flatten(image))
     return array_to_rgb(as_array(image), value_range)
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #8a5cbe16
-_T = Image.Transpose
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #444fe2f5
+_ORIENTATION = 0x0112  # the EXIF tag
 _UPRIGHT = {
-    2: _T.FLIP_LEFT_RIGHT,
-    3: _T.ROTATE_180,
-    4: _T.FLIP_TOP_BOTTOM,
-    5: _T.TRANSPOSE,
-    6: _T.ROTATE_270,
-    7: _T.TRANSVERSE,
-    8: _T.ROTATE_90,
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
 }
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     "What stands a loaded image upright. Pillow has already turned a TIFF, and broken metadata spoils no pixels."
+    if "exif" not in image.info and "xmp" not in image.info:
+        return None
     try:
-        return _UPRIGHT.get(image.getexif().get(0x0112, 1)) if image.info.keys() & {"exif", "xmp"} else None
+        return _UPRIGHT.get(image.getexif().get(_ORIENTATION, 1))
     except Exception:
         return None
 
@@ -184,13 +198,13 @@ def _shrunk(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:
 
 def decode(source: Any, short_side: int | None = None, value_range: ValueRange | None = None) -> np.ndarray:
     "A binary file, PIL image or array as new, upright uint8 HxWx3, its short side shrunk to `short_side` if longer."
-    size = box = None
+    size = box = None  # Set if a JPEG is decoded small: the size to end at, and the part of the draft that is image.
     if isinstance(source, io.IOBase):
         file: Any = source
         source = open_file(file)
-        size = _shrunk(source.size, short_side)
-        if short_side and (draft := source.draft(None, size)):  # only JPEGs have drafts
-            box = draft[1]
+        wanted = _shrunk(source.size, short_side)
+        if short_side and (draft := source.draft(None, wanted)):
+            size, box = wanted, draft[1]
         pixels = deep_samples(source, file)
     else:
         pixels = as_array(source) if is_deep(source) else None
@@ -204,7 +218,7 @@ def decode(source: Any, short_side: int | None = None, value_range: ValueRange |
         if not short_side or min(pixels.shape[:2]) <= short_side:
             return pixels.copy()
         image = Image.fromarray(pixels)
-    size = size if size and box else _shrunk(image.size, short_side)
+    size = size or _shrunk(image.size, short_side)
     if size != image.size:
         image = image.resize(size, Image.Resampling.BILINEAR, box)
     turn = _turn(source) if isinstance(source, Image.Image) else None

@@ -18,7 +18,7 @@ import numpy as np
 
 from .decoder import UnreadableImage, deep_samples, open_file, reading
 from .pixels import ValueRange, as_array, find_range, is_deep
-from ..storage import Joined, Rows
+from ..storage import Joined, Rows, Texts
 
 # %% ../../../nbs/lib/data/decoding/value_range.ipynb #35395580
 _TRIES, _IMAGES = 512, 64
@@ -37,13 +37,18 @@ def _deep_pixels(source: Any) -> np.ndarray | None:
     return as_array(source) if is_deep(source) else None
 
 
-def _deep_sample(rows: Rows) -> Iterator[np.ndarray]:
-    packed = np.frombuffer(rows.names.packed.lower(), np.uint8)
+def _by_suffix(names: Texts) -> list[np.ndarray]:
+    "The rows that may be deep, the likeliest first: TIFFs, unknown kinds, PNGs. NumPy compares the last four letters."
+    packed = np.frombuffer(names.packed.lower(), np.uint8)
     ends = np.flatnonzero(packed == 0)
     tails = packed.take(ends[:, None] + np.arange(-4, 0), mode="clip").view("S4").ravel()
-    left = ~np.isin(tails, [suffix[-4:].encode() for suffix in _EIGHT_BIT])
+    is_eight_bit = np.isin(tails, [suffix[-4:].encode() for suffix in _EIGHT_BIT])
     is_tiff, is_png = np.isin(tails, [b".tif", b"tiff"]), tails == b".png"
-    for group in map(np.flatnonzero, (is_tiff, left & ~is_tiff & ~is_png, is_png)):
+    return [np.flatnonzero(kind) for kind in (is_tiff, ~(is_eight_bit | is_tiff | is_png), is_png)]
+
+
+def _deep_sample(rows: Rows) -> Iterator[np.ndarray]:
+    for group in _by_suffix(rows.names):
         for tried, row in enumerate(group[sample_rows(len(group), _TRIES)].tolist()):
             with suppress(UnreadableImage), reading(""), rows.open(row) as source:
                 if (pixels := _deep_pixels(source)) is not None:

@@ -25,8 +25,8 @@ def sample_folder(name: Literal["fashion_mnist", "photos"] = "fashion_mnist") ->
     package = Path(str(files("sslnb")))
     return (package if (package / "data_samples").is_dir() else package.parent) / "data_samples" / name
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #ae188897
-def _find(source: Any, relocate: Sequence[Any] | None) -> Found:
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #dcb1c9c8
+def _find(source: Any, relocate: Sequence[str | Path] | None) -> Found:
     if relocate is not None and (isinstance(relocate, str) or len(relocate) != 2):
         raise ValueError(f"relocate={relocate!r} is not a pair. Use relocate=(old_prefix, new_prefix).")
     images, codes = find_images(source, None if relocate is None else (str(relocate[0]), str(relocate[1])))
@@ -38,10 +38,13 @@ def _find(source: Any, relocate: Sequence[Any] | None) -> Found:
 def _without_leaks(images: Images, codes: np.ndarray) -> np.ndarray:
     "The codes, with any training file that is also listed as held out taken out of training."
     held_out = np.flatnonzero((codes > 0) & (codes < LEFT_OUT))
-    if images.names.packed is not images.paths.packed and len(held_out):  # Else unique names mean unique paths.
+    may_repeat = images.names.packed is not images.paths.packed  # Otherwise unique names mean unique paths.
+    if may_repeat and len(held_out):
         paths = set(images.paths.take(held_out))
-        codes = np.where(np.fromiter((path in paths for path in images.paths), bool) & (codes == 0), LEFT_OUT, codes)
-    if len(left_out := np.flatnonzero(codes == LEFT_OUT)):
+        is_held_out = np.fromiter((path in paths for path in images.paths), bool)
+        codes = np.where(is_held_out & (codes == 0), LEFT_OUT, codes)
+    left_out = np.flatnonzero(codes == LEFT_OUT)
+    if len(left_out):
         warnings.warn(
             f"{len(left_out):,} images of {images.description}, such as {images.paths[left_out[0]]}, are not for "
             "training: they lie beside its split folders, or are also listed as held out. split='all' has every image.",
@@ -61,7 +64,7 @@ def _splits(images: Images, codes: np.ndarray) -> dict[str, Images]:
     return splits
 
 
-def open_splits(source: Any, relocate: Sequence[Any] | None = None) -> dict[str, Images]:
+def open_splits(source: Any, relocate: Sequence[str | Path] | None = None) -> dict[str, Images]:
     "Those of `train`, `val` and `test` that `source` has, with one list of classes. Without splits, all is `train`."
     return _splits(*_find(source, relocate))
 
@@ -77,12 +80,21 @@ def _balanced(images: Images, limit: int, seed: int) -> np.ndarray:
     return np.sort(order[:limit])
 
 
+def _wanted_split(split: str | None) -> str:
+    if split is None:
+        return "train"
+    wanted = "all" if split.lower() == "all" else split_named(split)
+    if wanted is None:
+        raise ValueError(unknown("split", split, [*SPLITS, "all"]))
+    return wanted
+
+
 def open_images(
     source: Any,
     split: str | None = None,
     limit: int | None = None,
     seed: int = 0,
-    relocate: Sequence[Any] | None = None,
+    relocate: Sequence[str | Path] | None = None,
 ) -> Images:
     """The images of a folder, list, catalog, tar shards, array or torch data set, or of a list of those.
 
@@ -91,9 +103,7 @@ def open_images(
     """
     if limit is not None and (isinstance(limit, bool) or not isinstance(limit, int | np.integer) or limit < 1):
         raise ValueError(f"limit={limit!r} is not a number of images. Use a whole number from 1, or None for all.")
-    wanted = "train" if split is None else "all" if split.lower() == "all" else split_named(split)
-    if wanted is None:
-        raise ValueError(unknown("split", split, [*SPLITS, "all"]))
+    wanted = _wanted_split(split)
     images, codes = _find(source, relocate)
     if wanted != "all":
         splits = _splits(images, codes)

@@ -21,14 +21,13 @@ import numpy as np
 from ..filenames import SPLITS, is_hidden, is_image, split_mentioned, split_named
 from ..images import Images, join
 from .arrays import array_images, dataset_images, load_npy, with_labels
-from .folders import folder_images, listings_of, path_codes, walk
+from .folders import Listing, folder_images, listings_of, path_codes, walk
 from .shards import shard_images
 from .tables import Locator, Relocate, listed_images, table_images
 from ..storage import Texts, files_at
 from ...messages import unknown, without_credentials
-from ...results.result import Result
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #256859d5
+# %% ../../../nbs/lib/data/sources/detection.ipynb #9766663f
 def parse_list(text: str) -> list[str] | None:
     "The items of `[a, b]`, quoted or not; None for other text."
     if not (text.startswith("[") and text.endswith("]")):
@@ -50,7 +49,8 @@ def matching(pattern: str) -> list[Path]:
     "What a pattern names, as absolute paths. Each name that braces spell out must exist."
     found = []
     for text in expand_braces(str(Path(pattern).expanduser())):
-        if not (matches := sorted(glob.glob(text, recursive=True))) and not glob.has_magic(text):
+        matches = sorted(glob.glob(text, recursive=True))
+        if not matches and not glob.has_magic(text):
             raise FileNotFoundError(missing(Path(text)))
         named = set(Path(text).parts)
         found += [path for path in map(Path, matches) if not any(map(is_hidden, set(path.parts) - named))]
@@ -68,7 +68,9 @@ def missing(path: Path) -> str:
     "The message for a path that does not exist."
     path = path.absolute()
     beside = [each.name for each in path.parent.glob("[!.]*")]
-    return f"{path} does not exist. {unknown('file or folder', path.name, beside) if beside else ''}".strip()
+    if not beside:
+        return f"{path} does not exist."
+    return f"{path} does not exist. {unknown('file or folder', path.name, beside)}"
 
 # %% ../../../nbs/lib/data/sources/detection.ipynb #08e8ad61
 def parse_catalog(text: str) -> tuple[Path, str] | None:
@@ -77,7 +79,7 @@ def parse_catalog(text: str) -> tuple[Path, str] | None:
     return (absolute(Path(match[1]).expanduser()), match[2] or "") if match else None
 
 
-def catalog_entry(path: Path, name: str, relocate: Relocate = None) -> dict[str, Any]:
+def catalog_entry(path: Path, name: str, relocate: Relocate = None) -> dict[str, str | list[str]]:
     "The source of each split of one data set in a catalog. A catalog of one needs no name."
     try:
         catalog = json.loads(path.read_bytes())
@@ -87,11 +89,14 @@ def catalog_entry(path: Path, name: str, relocate: Relocate = None) -> dict[str,
         raise ValueError(f'{path} is no data set catalog, which looks like {{"name": {{"train": [images, labels]}}}}.')
     if not name and len(catalog) != 1:
         raise ValueError(f"Name a data set, as in {path}:NAME. The catalog has: {', '.join(catalog)}.")
-    if (name := name or next(iter(catalog))) not in catalog:
+    name = name or next(iter(catalog))
+    if name not in catalog:
         raise ValueError(unknown("data set", name, catalog))
-    locate, sources = Locator(path.parent, relocate), {}
+    locate = Locator(path.parent, relocate)
+    sources: dict[str, str | list[str]] = {}
     for key, slots in catalog[name].items():
-        images, labels = [*(slots if isinstance(slots, list) else [slots]), "", ""][:2]
+        given = slots if isinstance(slots, list) else [slots]
+        images, labels, *_ = *given, "", ""
         if split_named(key) and images and not str(images).startswith("<"):
             has_labels = str(labels).lower().endswith(".npy")
             sources[key] = [locate(images), locate(labels)] if has_labels else locate(str(images))
@@ -99,7 +104,7 @@ def catalog_entry(path: Path, name: str, relocate: Relocate = None) -> dict[str,
         raise ValueError(f"{name!r} in {path} has no paths for any of {', '.join(SPLITS)}. Fill in its placeholders.")
     return sources
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #97424158
+# %% ../../../nbs/lib/data/sources/detection.ipynb #5235562b
 Found = tuple[Images, np.ndarray]
 _TABLES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab")
 
@@ -108,7 +113,7 @@ def _unsplit(images: Images) -> Found:
     return images, np.zeros(len(images), np.int8)
 
 
-def _is_text(source: Any) -> bool:
+def _is_text(source: object) -> bool:
     return isinstance(source, str | os.PathLike)
 
 
@@ -133,20 +138,39 @@ def _several(sources: Sequence[Any], relocate: Relocate) -> Found:
         codes[list(paths)] = path_codes(files_at([f"{path}/" for path in paths.values()]).names)
     for n, path in paths.items():
         codes[n] = max(codes[n], SPLITS.index(_named_split(path) or "train"))
-    return _joined(sources, [None if codes.all() else SPLITS[code] for code in codes], relocate)
+    if codes.all():  # With nothing beside them to train on, these are the images that the user means.
+        codes[:] = 0
+    return _joined(sources, [SPLITS[code] for code in codes], relocate)
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #08df09e3
+# %% ../../../nbs/lib/data/sources/detection.ipynb #97852b8e
 def _is_shard(name: str) -> bool:
     return name.lower().endswith(".tar")
+
+
+def _open_vissl_arrays(root: Path, arrays: list[str], files: list[str], relocate: Relocate) -> Found:
+    "Each of `arrays`, such as `train_images.npy`, with its labels if they are among `files`."
+    sources = []
+    for name in arrays:
+        labels = name.replace("_images", "_labels")
+        sources.append([root / name, root / labels] if labels in files else [root / name])
+    return _joined(sources, [split_named(Path(name).stem) for name in arrays], relocate)
+
+
+def _no_images(root: Path, listings: list[Listing]) -> str:
+    "The message for a folder without images."
+    suffixes = Counter(Path(name).suffix or Path(name).name for listing in listings for name in listing.others)
+    if not suffixes:
+        return f"{root} holds no images, or any file."
+    seen = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
+    return f"{root} holds no images, only other files ({seen}). Name a list or array itself, and unpack archives."
 
 
 def _open_folder(root: Path, relocate: Relocate) -> Found:
     listings = walk(root)
     top = listings[0].others
-    if arrays := [name for name in top if re.fullmatch(r"[a-z]+_images\.npy", name) and split_named(name[:-4])]:
-        labels = [name.replace("_images", "_labels") for name in arrays]
-        pairs = [[root / name for name in pair if name in top] for pair in zip(arrays, labels, strict=True)]
-        return _joined(pairs, [split_named(name[:-4]) for name in arrays], relocate)
+    arrays = [name for name in top if re.fullmatch(r"[a-z]+_images\.npy", name) and split_named(Path(name).stem)]
+    if arrays:
+        return _open_vissl_arrays(root, arrays, top, relocate)
     shards = [root / name for listing in listings for name in listing.others if _is_shard(name)]
     if shards and len(shards) >= sum(listing.count for listing in listings):
         return shard_images(shards, str(root))
@@ -159,13 +183,13 @@ def _open_folder(root: Path, relocate: Relocate) -> Found:
             remedy = f"To take every image, held out or not, use a pattern such as {root}/**/*.jpg."
             raise ValueError(f"{root} seems to be split by {', '.join(tables)}, but: {error} {remedy}") from None
     if not len(images):
-        suffixes = Counter(Path(name).suffix or Path(name).name for listing in listings for name in listing.others)
-        seen = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
-        found = (
-            f"only other files ({seen}). Name a list or array itself, and unpack archives" if seen else "or any file"
-        )
-        raise ValueError(f"{root} holds no images, {found}.")
+        raise ValueError(_no_images(root, listings))
     return images, codes
+
+
+def _split_by_paths(images: Images, listed_in: Path) -> Found:
+    "A list with no column of splits is split by its images' folders, unless its own name gives its split."
+    return _unsplit(images) if _named_split(listed_in) else (images, path_codes(images.names))
 
 
 def _open_file(path: Path, relocate: Relocate) -> Found:
@@ -174,26 +198,25 @@ def _open_file(path: Path, relocate: Relocate) -> Found:
         return shard_images([path], str(path))
     if is_image(path.name):
         return find_images([path], None)
-    codes = None
     if suffix in _TABLES:
         images, codes = table_images(path, relocate)
-    elif suffix != ".npy":
+        return _split_by_paths(images, path) if codes is None else (images, codes)
+    if suffix != ".npy":
         kinds = "a folder, an image, a .csv, .tsv or .txt list, a .npy array, a .json catalog or an uncompressed .tar"
         raise ValueError(f"{path} is not {kinds}. Unpack an archive; save a spreadsheet as CSV.")
-    elif (array := load_npy(path)).dtype.kind in "SU":
-        images = listed_images([os.fsdecode(text) for text in array.ravel()], Locator(path.parent, relocate), str(path))
-    else:
+    array = load_npy(path)
+    if array.dtype.kind not in "SU":
         return _unsplit(array_images(array))
-    if codes is None and _named_split(path):
-        return _unsplit(images)
-    return images, path_codes(images.names) if codes is None else codes
+    texts = [os.fsdecode(text) for text in array.ravel()]
+    return _split_by_paths(listed_images(texts, Locator(path.parent, relocate), str(path)), path)
 
 
 def _open_pattern(pattern: str, relocate: Relocate) -> Found:
     paths = matching(pattern)
     folders = {path for path in paths if not is_image(path.name) and path.is_dir()}
     files = set(map(str, paths))
-    for folder in (folder for folder in folders if folders.isdisjoint(folder.parents)):
+    outermost = [folder for folder in folders if folders.isdisjoint(folder.parents)]
+    for folder in outermost:
         files.update(f"{folder}/{name}" for each in walk(folder) for name in (*Texts(each.packed), *each.others))
     images, shards = sorted(filter(is_image, files)), sorted(filter(_is_shard, files))
     if shards and len(shards) >= len(images):
@@ -224,19 +247,27 @@ def _open_text(text: str, relocate: Relocate) -> Found:
     named = _named_split(path)
     return _unsplit(images) if named and (codes == SPLITS.index(named)).all() else (images, codes)
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #e3cd52e8
+# %% ../../../nbs/lib/data/sources/detection.ipynb #5d3ced81
 def _labels_in(source: Any) -> np.ndarray | None:
     "`source` as labels, if that is what it holds."
     if _is_text(source):
-        is_array = os.fspath(source).lower().endswith(".npy")
-        source = load_npy(Path(source).expanduser()) if is_array else None
+        if not os.fspath(source).lower().endswith(".npy"):
+            return None
+        source = load_npy(Path(source).expanduser())
     if not (isinstance(source, list | range) or hasattr(source, "__array__")) or not len(source):
         return None
     first = next(iter(source))
     if isinstance(first, str | bytes):
-        is_path = is_image(name := os.fsdecode(first)) or os.path.exists(name)
-        return None if is_path else source
+        name = os.fsdecode(first)
+        return None if is_image(name) or os.path.exists(name) else source
     return source if np.isscalar(first) or getattr(first, "ndim", 2) < 2 else None
+
+
+def _refuse_results(source: object) -> None:
+    kind = getattr(type(source), "kind", None)
+    if isinstance(kind, str) and kind in ("features", "predictions", "clusters"):
+        remedy = "their .paths" if kind == "features" else "the folder that their .save_as_dataset(folder) writes"
+        raise TypeError(f"These are {kind}, not images. Give the images, or {remedy}.")
 
 
 def find_images(source: Any, relocate: Relocate = None) -> Found:
@@ -244,11 +275,7 @@ def find_images(source: Any, relocate: Relocate = None) -> Found:
     if isinstance(source, Images):
         source.refresh()
         return _unsplit(source)
-    if isinstance(source, Result):
-        remedy = (
-            "their .paths" if source.kind == "features" else "the folder that their .save_as_dataset(folder) writes"
-        )
-        raise TypeError(f"These are {source.kind}, not images. Give the images, or {remedy}.")
+    _refuse_results(source)
     if _is_text(source):
         return _open_text(os.fspath(source), relocate)
     if isinstance(source, Mapping) and source:

@@ -30,9 +30,11 @@ class Listing:
 
 
 def _only_images(names: list[str]) -> bool:
+    "Whether all of `names` are images, and none is hidden."
     text, left = "\0".join(["", *names, ""]).lower(), len(names)
     for suffix in IMAGE_SUFFIXES:
-        if not (left := left - text.count(suffix + "\0")):
+        left -= text.count(suffix + "\0")
+        if not left:
             return "\0." not in text
     return False
 
@@ -55,7 +57,8 @@ def _list(path: str, has_no_folders: bool) -> tuple[list[str], list[str], list[s
 
 def _walk(root: Path, folder: str, above: frozenset[tuple[int, int]]) -> Iterator[Listing]:
     stat = (root / folder).stat()
-    if (identity := (stat.st_dev, stat.st_ino)) in above:
+    identity = stat.st_dev, stat.st_ino
+    if identity in above:
         return
     # On most file systems a folder has two links, and one more for each folder in it.
     images, folders, others = _list(f"{root}/{folder}", has_no_folders=stat.st_nlink == 2)

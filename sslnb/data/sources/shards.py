@@ -37,22 +37,26 @@ class _Members(Rows):
     def digests(self) -> tuple[str, str]:
         return digest(self.spans[:, 2]), digest(self.spans, self.shards.digests()[1])
 
-
+# %% ../../../nbs/lib/data/sources/shards.ipynb #57459b49
 def shard_images(paths: Sequence[Path], description: str) -> tuple[Images, np.ndarray]:
     "The images in these tars, and the split codes that the names of shards and of the folders around members give."
     shards = files_at([str(path) for path in dict.fromkeys(paths)])
-    packed, spans, given, folders = [], [], [], []
-    numbers: dict[tuple[str, str], int] = {}
-    for n, (path, shard) in enumerate(zip(shards.paths, shards.names, strict=True)):
+    packed, spans, given, folder_of_row = [], [], [], []
+    folders: dict[tuple[str, str], int] = {}  # the number of each folder of each shard
+    for number, (path, shard) in enumerate(zip(shards.paths, shards.names, strict=True)):
         members = tar_index(Path(path))
         packed.append(Texts.of(f"{shard}/{name}" for name in members).packed)
-        spans.append(np.array([(n, member.offset, member.size) for member in members.values()], np.int64))
+        spans.append(np.array([(number, member.offset, member.size) for member in members.values()], np.int64))
         given += [member.label for member in members.values()]
-        folders += [numbers.setdefault((shard, name.rpartition("/")[0]), len(numbers)) for name in members]
-    places = places_of(f"{shard.rpartition('/')[0]}/{folder}" for shard, folder in numbers)
-    by_shard = split_codes(split_mentioned(Path(shard).stem) if len(shards.paths) > 1 else None for shard, _ in numbers)
-    codes = np.maximum(split_codes(place.split for place in places), by_shard)
-    labels, classes = number_labels(given) if any(given) else number_names([places[n].label for n in folders])
+        folder_of_row += [folders.setdefault((shard, name.rpartition("/")[0]), len(folders)) for name in members]
+    places = places_of(f"{shard.rpartition('/')[0]}/{folder}" for shard, folder in folders)
+    codes = split_codes(place.split for place in places)
+    if len(shards.paths) > 1:
+        codes = np.maximum(codes, split_codes(split_mentioned(Path(shard).stem) for shard, _ in folders))
+    if any(given):
+        labels, classes = number_labels(given)
+    else:
+        labels, classes = number_names([places[number].label for number in folder_of_row])
     names = Texts(b"".join(packed))
     rows = _Members(names.under(shards.paths.prefix), names, shards, np.concatenate(spans, axis=None).reshape(-1, 3))
-    return Images(rows, description, labels, classes), codes[folders]
+    return Images(rows, description, labels, classes), codes[folder_of_row]

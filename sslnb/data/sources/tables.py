@@ -12,6 +12,7 @@ import os
 import re
 import unicodedata
 import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -63,7 +64,7 @@ def listed_images(texts: Sequence[str], locate: Locator, description: str) -> Im
         )
     return Images(files_at([locate(text) for text in texts]), description)
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #d368c03f
+# %% ../../../nbs/lib/data/sources/tables.ipynb #3ebce1f8
 _PATH_NAMES = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
 _LABEL_NAMES = ("label", "labels", "class", "classname", "labelname", "category", "target", "classid", "cluster", "y")
 _SPLIT_NAMES = ("split", "set", "subset", "partition", "usage", "phase", "datasplit")
@@ -86,14 +87,17 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
         if separator == " ":  # The path may have spaces of its own.
             end = next((n + 1 for n, cell in enumerate(cells) if is_image(cell)), 1)
             cells = [" ".join(cells[:end]), " ".join(cells[end:])]
-        if any(cells := [_cell(cell) for cell in cells]):
+        cells = [_cell(cell) for cell in cells]
+        if any(cells):
             yield reader.line_num, cells
 
 
 def _with_split_apart(rows: list[_Row]) -> list[_Row]:
     "In a list separated by spaces, all that follows the path is one label, unless its last or first word is a split."
     words = [cells[1].split(" ") for _, cells in rows]
-    for place in (-1, 0) if any(len(each) > 1 for each in words) else ():
+    if all(len(each) == 1 for each in words):
+        return rows
+    for place in (-1, 0):
         found = [each[place] for each in words]
         if _is_split_column(_key(found[0]), found):
             for (_, cells), each in zip(rows, words, strict=True):
@@ -111,23 +115,37 @@ def _refuse_open_quotes(path: Path, rows: list[_Row], locate: Locator, separator
                 f"{path}: a quote opens near line {line - len(later)} and takes in the next rows. Remove it."
             )
 
+# %% ../../../nbs/lib/data/sources/tables.ipynb #ac5eb441
+@dataclass(order=True)
+class _Evidence:
+    "That a column holds the paths: its files that exist, its names of images, and the cells in the rows of those."
+
+    files: int = 0
+    image_names: int = 0
+    cells: int = 0
+
 
 def _find_paths(text: str, locate: Locator) -> tuple[str, list[int]]:
     "The separator, and the columns that name most files, the likeliest first."
-    scores: dict[tuple[str, int], list[int]] = {}
+    evidence: dict[tuple[str, int], _Evidence] = defaultdict(_Evidence)
     for separator in ",\t;| ":
         for _, cells in islice(_rows(text, separator), 100):
             for column, cell in enumerate(cells):
-                score = scores.setdefault((separator, column), [0, 0, 0])
-                score[0] += locate.finds(cell)
-                score[1] += is_image(cell)
-                score[2] += sum(map(bool, cells)) if is_image(cell) and separator != " " else 0
-    best = max(scores.values(), default=[0])
-    found = [key for key, score in scores.items() if score == best and any(best)]
-    return (found[0][0], [column for separator, column in found if separator == found[0][0]]) if found else (",", [])
+                seen = evidence[separator, column]
+                seen.files += locate.finds(cell)
+                seen.image_names += is_image(cell)
+                if is_image(cell) and separator != " ":
+                    seen.cells += sum(map(bool, cells))
+    best = max(evidence.values(), default=_Evidence())
+    if best == _Evidence():
+        return ",", []
+    winners = [key for key, seen in evidence.items() if seen == best]
+    chosen = winners[0][0]
+    return chosen, [column for separator, column in winners if separator == chosen]
 
 
 def _key(name: str) -> str:
+    "A heading without its case, spaces and punctuation."
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -144,7 +162,8 @@ def _read_table(path: Path, locate: Locator) -> tuple[list[str], list[_Row], int
         raise ValueError(f"{path} {what}. Write each path with its suffix, as in images/001.jpg.")
     if '"' in text:
         _refuse_open_quotes(path, rows, locate, separator)
-    rows = _with_split_apart(rows) if separator == " " else rows
+    if separator == " ":
+        rows = _with_split_apart(rows)
     width = max(len(cells) for _, cells in rows)
     rows = [(line, cells + [""] * (width - len(cells))) for line, cells in rows]
 
@@ -165,7 +184,7 @@ def _read_table(path: Path, locate: Locator) -> tuple[list[str], list[_Row], int
             raise ValueError(f"{path}, line {line}: {shown!r} has no image's path. Fix or remove the row.")
     return header, data, min(columns, key=lambda column: header[column] not in _PATH_NAMES)
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #ac5eb441
+# %% ../../../nbs/lib/data/sources/tables.ipynb #08199d85
 def _is_split_column(name: str, cells: list[str]) -> bool:
     if name in _LABEL_NAMES:
         return False
@@ -177,9 +196,12 @@ def _is_split_column(name: str, cells: list[str]) -> bool:
 def _split_of(name: str, cell: str) -> str | None:
     if name not in _FLAG_NAMES:
         return split_named(cell)
-    if (flag := _FLAGS.get(cell.lower())) is None:
+    flag, flagged = _FLAGS.get(cell.lower()), _FLAG_NAMES[name]
+    if flag is None:
         return None
-    return _FLAG_NAMES[name] if flag else "test" if _FLAG_NAMES[name] == "train" else "train"
+    if flag:
+        return flagged
+    return "test" if flagged == "train" else "train"
 
 
 def _split_column(path: Path, name: str, cells: list[str], lines: list[int]) -> np.ndarray:
@@ -195,10 +217,21 @@ def _warn_of_spellings(path: Path, classes: list[str]) -> None:
     "`Cat` beside `cat` is probably a slip, but `A` beside `a` may be two letters."
     seen: dict[str, str] = {}
     for name in classes:
-        if (first := seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)) != name:
+        first = seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)
+        if first != name:
             message = f"{path} has the labels {first!r} and {name!r}, which count as two classes."
             warnings.warn(f"{message} If they are one, spell them alike.", stacklevel=3)
             return
+
+
+def _label_columns(header: list[str], unused: list[int]) -> list[int]:
+    "The column that is headed as the labels, or else all of `unused` that do not just number or name the rows."
+    for name in _LABEL_NAMES:
+        if name in header:
+            return [header.index(name)]
+    if not any(header):
+        return unused
+    return [n for n in unused if header[n] not in ("", "id", "index", "idx", "imageid", "unnamed0", *_PATH_NAMES)]
 
 
 def table_images(path: Path, relocate: Relocate = None) -> tuple[Images, np.ndarray | None]:
@@ -208,14 +241,11 @@ def table_images(path: Path, relocate: Relocate = None) -> tuple[Images, np.ndar
     columns = {n: [cells[n] for _, cells in rows] for n in range(len(header))}
     images = listed_images(columns.pop(path_column), locate, str(path))
     columns = {n: cells for n, cells in columns.items() if any(cells)}
-    splits = [
-        _split_column(path, header[n], columns.pop(n), [line for line, _ in rows])
-        for n in list(columns)
-        if _is_split_column(header[n], columns[n])
-    ]
-    named = [header.index(name) for name in _LABEL_NAMES if name in header]
-    counters = {"", "id", "index", "idx", "imageid", "unnamed0", *_PATH_NAMES} if any(header) else set()
-    candidates = named[:1] or [n for n in columns if header[n] not in counters]
+    splits = []
+    for n in list(columns):
+        if _is_split_column(header[n], columns[n]):
+            splits.append(_split_column(path, header[n], columns.pop(n), [line for line, _ in rows]))
+    candidates = _label_columns(header, list(columns))
     if len(candidates) > 1:
         warnings.warn(f"{path} is read without labels. To use a column as labels, head it 'label'.", stacklevel=2)
     elif candidates:
