@@ -67,12 +67,22 @@ def click(lab, name):
 
 
 def type_into(lab, label, text):
-    "Replace a box's text key by key, as a person does."
-    box = lab.page.get_by_label(label, exact=True)
+    "Replace a box's text key by key, as a person does, with one slip that Backspace takes back."
+    box, keyboard = lab.page.get_by_label(label, exact=True), lab.page.keyboard
     box.click()
-    lab.page.keyboard.press("ControlOrMeta+a")
-    lab.page.keyboard.type(text)
+    keyboard.press("ControlOrMeta+a")
+    keyboard.type(f"{text}7")
+    expect(box).to_have_value(f"{text}7")
+    keyboard.press("Backspace")
     expect(box).to_have_value(text)
+    return box
+
+
+def enter(lab, label, text):
+    "Type into a box, and press Enter."
+    box = type_into(lab, label, text)
+    lab.page.keyboard.press("Enter")
+    return box
 
 
 def expect_tiles(lab, rows):
@@ -120,6 +130,44 @@ def test_open_page_tick_name_merge_and_export(lab):
     click(lab, "Write list")
     expect(page.locator(".sslnb .error")).to_contain_text("curated.csv exists")
     assert lab.value(count) == widgets
+
+
+def test_every_box_takes_keys_and_acts_on_enter(lab):
+    page, shortcuts = lab.page, "a b dd x m 1"  # outside a box, JupyterLab would add, delete and convert cells
+    show(lab, "e = sslnb.explore('clusters', edits='keys')")
+    members = lab.value("e.selection.rows.tolist()")
+    enter(lab, "Page of images", "2")
+    expect_tiles(lab, members[24:48])
+    enter(lab, "Cluster name", shortcuts)
+    expect(page.locator(".card b").first).to_have_text(shortcuts)
+
+    click(lab, "Export")
+    enter(lab, "File name", "my list.csv")
+    expect(page.get_by_text("Wrote 240 images")).to_be_visible()
+    assert shortcuts in sslnb.open_images(lab.folder / "my list.csv").classes
+
+    enter(lab, "Number of clusters", "14")
+    expect(page.locator(".card")).to_have_count(12)
+    enter(lab, "Page of clusters", "2")
+    expect(page.locator(".card")).to_have_count(2)
+    assert lab.value("[e.clusters.k, e.look.page, e.error]") == [14, 1, None]
+    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(1)
+    expect(page.locator(".jp-Notebook .jp-CodeCell")).to_have_count(1)
+
+
+def test_empty_boxes_and_pages_that_do_not_exist(lab):
+    show(lab, "e = sslnb.explore('clusters', edits='odd keys')")
+    members, pages, cluster = lab.value("[e.selection.rows.tolist(), e.gallery.pages, e.gallery.key]")
+    expect(enter(lab, "Page of images", "0")).to_have_value("1")
+    for _ in range(2):  # the second time, the page does not change
+        expect(enter(lab, "Page of images", "99")).to_have_value(str(pages))
+        expect_tiles(lab, members[24 * (pages - 1) :])
+    expect(enter(lab, "Page of images", "")).to_have_value(str(pages))
+    expect(enter(lab, "Cluster name", "")).to_have_value(f"cluster {cluster}")
+    expect(lab.page.get_by_role("button", name="Undo")).to_be_enabled()  # that edit redraws the next box
+    enter(lab, "Number of clusters", "")
+    expect(lab.page.locator(".sslnb .error")).to_contain_text("k=0")
+    assert lab.value("[e.clusters.k, e.gallery.page, e.names]") == [4, pages - 1, {}]
 
 
 def test_lasso_hover_zoom_and_neighbours(lab):
@@ -220,8 +268,10 @@ def test_a_cell_of_the_confusion_matrix_opens_its_images_after_they_moved(lab):
     sslnb.Predictions.in_memory(block, **about, model_classes=features.classes).save(lab.folder / "predictions")
     show(lab, "e = sslnb.explore('predictions')")
     expect(lab.page.locator(".problem")).to_contain_text("no longer there")
-    type_into(lab, "Image folder", "images")
+    type_into(lab, "Image folder", "features")
     click(lab, "Look there")
+    expect(lab.page.locator(".sslnb .error")).to_contain_text("does not hold these images")
+    enter(lab, "Image folder", "images")
     expect(lab.page.locator(".problem")).to_be_hidden()
     lab.page.locator("[data-cell='0,1']").click()
     expect(lab.page.locator(".what")).to_contain_text(f"{MARKUP} taken for")
@@ -264,8 +314,7 @@ def test_train_draws_its_own_curves(lab, tiny):
 
 def test_pictures_and_edits_outlive_the_kernel(lab):
     show(lab, "e = sslnb.explore('clusters', edits='restart')")
-    type_into(lab, "Cluster name", "=1+1")
-    lab.page.keyboard.press("Enter")
+    enter(lab, "Cluster name", "=1+1")
     lab.until("e.names")
     lab.command("docmanager:save")
     assert (lab.folder / "a.ipynb").stat().st_size < 100_000

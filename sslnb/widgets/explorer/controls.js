@@ -12,7 +12,12 @@ const leaveOnEnter = onEnter((event) => event.target.blur()); // JupyterLab keep
 function pager(what, { page, pages }, turn) {
   const step = (text, to, name) =>
     button(text, () => turn(to), { "aria-label": `${name} ${what}`, disabled: to < 0 || to >= pages });
-  const onchange = (event) => turn(Math.round(event.target.value) - 1);
+  // The box is corrected here, because the kernel sends nothing if the page stays the same.
+  const onchange = () => {
+    const asked = box.value === "" ? page + 1 : Math.round(box.value);
+    box.value = Math.min(Math.max(asked, 1), pages);
+    turn(box.value - 1);
+  };
   const box = h("input", {
     type: "number",
     min: 1,

@@ -11,7 +11,10 @@ function galleryPanel(act, scene) {
         "aria-pressed": String(kind === name),
       });
     fill(tabs, h("span.quiet", null, "Review"), views.map(tab));
-    const onchange = (event) => act("rename", cluster, event.target.value, key);
+    const onchange = ({ target }) => {
+      act("rename", cluster, target.value, key);
+      if (!target.value.trim()) target.value = title; // the kernel sends nothing if there was no name to take back
+    };
     const verb = kind === "excluded" ? "Restore" : "Exclude";
     const once = (event) => event.detail < 2 && act(verb.toLowerCase()); // a second click would take all the rest
     refill(
