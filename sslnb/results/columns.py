@@ -12,7 +12,6 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 # %% ../../nbs/lib/results/columns.ipynb #54b8e9d8
 class Paths(Sequence[str]):
@@ -50,7 +49,7 @@ class Paths(Sequence[str]):
             return NotImplemented
         return len(self) == len(other) and all(a == b for a, b in zip(self, other, strict=True))
 
-    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
+    def __array__(self, dtype: np.dtype | None = None, copy: bool | None = None) -> np.ndarray:
         return np.array(list(self), dtype=dtype or str)
 
     def __repr__(self) -> str:
