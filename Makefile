@@ -3,7 +3,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 INSTALLED := .venv/.installed
 
-.PHONY: demo lab test quick lint export drift bench bench-gpu
+.PHONY: demo lab test quick lint export drift bench bench-pack bench-gpu
 
 $(INSTALLED): pyproject.toml settings.ini
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
@@ -31,8 +31,17 @@ DATA ?= data
 bench: $(INSTALLED)  ## Every feature beside its fastest peer, on the CPU
 	@$(BIN)/python benchmarks/suite.py cpu $(DATA) $(ARGS)
 
-bench-gpu: $(INSTALLED)  ## The gpu tests and the GPU table, in ten minutes
+# For a GPU machine with no network: `make bench-pack DATA=folder` here, copy the checkout, and `make bench-gpu` there.
+bench-pack: $(INSTALLED)  ## The wheels and images that bench-gpu needs, in under 60 MB
+	@$(BIN)/python benchmarks/offline.py pack $(DATA) bench-pack $(ARGS)
+
+ifneq ($(and $(wildcard bench-pack),$(filter file,$(origin DATA))),)
+bench-gpu:  ## The gpu tests and the GPU table, in ten minutes: from the pack, unless DATA is given
+	@$(PYTHON) benchmarks/offline.py run bench-pack $(ARGS)
+else
+bench-gpu: $(INSTALLED)
 	@$(BIN)/python benchmarks/suite.py gpu $(DATA) $(ARGS)
+endif
 
 lint: $(INSTALLED) drift
 	$(BIN)/ruff check

@@ -4,8 +4,9 @@
     python benchmarks/suite.py gpu DATA
 
 DATA holds cifar10/ and flowers/, each with train/ and test/, and in those a folder of JPEGs for each class. Any
-photographs will do for the flowers. `gpu` starts with the `gpu` tests, uses no network, and ends within ten minutes: a
-part that has used its share of them is cut short, and the report says so. With --toy both run without a GPU.
+photographs will do for the flowers. `gpu` uses no network, starts with what matters most, and ends within ten minutes:
+a part that has used its share of them is cut short, and the report says so. Each row is printed as soon as it is known.
+With --toy both run without a GPU.
 The benchmarks need Linux.
 """
 
@@ -29,7 +30,11 @@ GPU_SECONDS = 590
 
 def files_with_gpu_tests():
     "The other files may import what a bare machine does not have."
-    return [file for file in sorted(HERE.parent.glob("tests/**/test_*.py")) if "mark.gpu" in file.read_text()]
+    return [
+        file
+        for file in sorted(HERE.parent.glob("tests/**/test_*.py"))
+        if "mark.gpu" in file.read_text() and file.parent.name != "e2e"
+    ]
 
 
 def parts(table, cifar10, photos, toy):
@@ -37,10 +42,11 @@ def parts(table, cifar10, photos, toy):
     small = ["--toy"] if toy else []
     once = ["--rounds", "1"] if toy or table == "gpu" else []
     if table == "gpu":
+        tests = ["-m", "pytest", "-q", "--tb=short", "-m", "gpu", *files_with_gpu_tests()]
         return {
-            "tests": (["-m", "pytest", "-q", "-m", "gpu", "-n", "0" if toy else "4", *files_with_gpu_tests()], 490),
-            "analysis": (["analysis.py", cifar10, "--no-peers", "--weights", "random", *small, *once], 460),
-            "training": (["training.py", cifar10, photos, "--table", "cuda", *small, *once], 320),
+            "tests": ([*tests, "-k", "loading"] if toy else [*tests, "-n", "6", "--dist", "loadfile"], 390),
+            "training": (["training.py", cifar10, photos, "--table", "cuda", *small, *once], 180),
+            "analysis": (["analysis.py", cifar10, "--no-peers", "--weights", "random", *small, *once], 120),
             "accuracy": (["accuracy.py", cifar10, "--epochs", "200", "--only", "sslnb", *small], 0),
         }
     commands = {

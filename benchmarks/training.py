@@ -38,7 +38,7 @@ def time_sslnb(work, folder):
                 # The ceiling: the same number of the same steps, on one ready batch, with no callbacks.
                 callbacks, trainer.callbacks, started = trainer.callbacks, [], now()
                 for _ in range(work.steps):
-                    trainer.update(iter([trainer.batch]))
+                    trainer.take_step(iter([trainer.batch]))
                 figures["ceiling"] = work.steps * work.batch / (now() - started)
                 trainer.callbacks = callbacks
                 trainer.request("finish")

@@ -53,12 +53,27 @@ def _members(value: Any) -> list[Any]:
     return [type(value), {name: state[name] for name in state if name not in ("training", "_parameters", "_buffers")}]
 
 
+# The digest of a user's code includes the modules of the names in it. Stored runs know these names by their first ones.
+_FORMAT_1_MODULES = {
+    "sslnb.data.loading.batch:Batch": "sslnb.data.batch",
+    "sslnb.data.loading.batch:View": "sslnb.data.views",
+    "sslnb.methods.losses:cosine_loss": "sslnb.methods.simsiam",
+    "sslnb.methods.losses:nt_xent": "sslnb.methods.simclr",
+    "sslnb.methods.losses:prototype_use": "sslnb.methods.swav",
+    "sslnb.methods.losses:sinkhorn": "sslnb.methods.swav",
+    "sslnb.methods.losses:split_product": "sslnb.methods.barlow",
+    "sslnb.methods.losses:swapped_loss": "sslnb.methods.swav",
+    "sslnb.methods.views:Expanding": "sslnb.methods.barlow",
+}
+
+
 def _parts(value: Any, seen: dict[int, Any], code_only: bool = False, depth: int = 12) -> Iterator[str]:
     "Text that changes when `value`'s behaviour may. A library's object is its repr, plus any user's code inside it."
     if isinstance(value, bool | int | float | str | bytes | ModuleType | None):
         yield "" if code_only else repr(getattr(value, "__name__", value))
     elif isinstance(value, type | FunctionType) and _is_importable(value):
-        yield "" if code_only else f"{value.__module__}:{value.__qualname__}"
+        module = _FORMAT_1_MODULES.get(f"{value.__module__}:{value.__qualname__}", value.__module__)
+        yield "" if code_only else f"{module}:{value.__qualname__}"
     elif depth and id(value) not in seen:
         seen[id(value)] = value
         is_code = isinstance(value, type | FunctionType) or not _is_importable(type(value))

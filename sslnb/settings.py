@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Lower', 'Structured', 'PathText', 'Source', 'Several', 'Options', 'Model', 'FREE_TO_CHANGE', 'as_list', 'validate',
-           'Group', 'Compute', 'Reading', 'Settings']
+           'Group', 'Compute', 'Reading', 'Settings', 'Settled']
 
 # %% ../nbs/lib/settings.ipynb #a0b93f3c
 import os
@@ -237,6 +237,22 @@ class Settings(Reading):
         if self.lr is not None and self.base_lr is not None:
             raise ValueError("lr and base_lr both set the learning rate. Give one of them.")
         return self
+
+# %% ../nbs/lib/settings.ipynb #0ddbd96f
+class Settled(Settings):
+    "The settings of a run, with every default filled in."
+
+    batch_size: int
+    image_size: int
+    optimizer: Literal["sgd", "lars", "adamw", "muon"]
+    lr: float
+    trunk_lr_scale: float
+    weight_decay: float
+    warmup: float
+
+    @model_validator(mode="after")
+    def _one_rate(self) -> Self:
+        return self  # `lr` has been worked out from `base_lr`
 
 # %% ../nbs/lib/settings.ipynb #4c1e8a99
 FREE_TO_CHANGE = frozenset(Compute.model_fields) | {

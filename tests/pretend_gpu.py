@@ -1,7 +1,7 @@
 """A pretend GPU, so that the CUDA paths run in CI.
 
-Tensors stay on the CPU with their real values, and a mark on their storage says that they are on the GPU. Python code sees
-`cuda` as their device, so sslnb and torch take their CUDA branches. It raises where CUDA or NCCL would:
+Tensors stay on the CPU with their real values, and a mark on their storage says that they are on the GPU. Python code
+sees `cuda` as their device, so sslnb and torch take their CUDA branches. It raises where CUDA or NCCL would:
 
 - tensors of both devices in one call, a GPU tensor as a NumPy array, a generator of the other device;
 - an operator with no CUDA kernel, or with no repeatable one when that is demanded;
@@ -214,7 +214,7 @@ class Kernels(TorchDispatchMode):
             is_gradient = self.gpu.in_backward and any(map(is_marked, tensors_in(args)))
             if (self.gpu.in_gpu_call or is_gradient) and is_kernel(operator):
                 self.launch(operator, args)
-            result = operator(*args, **(keywords or {}))
+            result = CUDA_ONLY.get(operator.overloadpacket.__name__, operator)(*args, **(keywords or {}))
             return marked(result) if is_gradient else result
 
     def launch(self, operator, args):
@@ -288,9 +288,12 @@ def torch_patches(gpu):
     def autocast(self, device_type, *args, **keywords):
         start_autocast(self, "cpu", *args, **keywords)
 
-    def backward(*args, **keywords):
+    def backward(outputs, gradients, *args, **keywords):
+        for output, gradient in zip(outputs, gradients, strict=True):
+            if isinstance(output, Tensor) and is_marked(output):
+                marked(gradient)
         with patch.object(gpu, "in_backward", True), Placement(gpu):
-            return run_backward(*args, **keywords)
+            return run_backward(outputs, gradients, *args, **keywords)
 
     def grouped(lists, with_indices=False):
         groups = group_tensors(lists, with_indices)
@@ -335,6 +338,44 @@ def nccl_patches(gpu):
     ]
 
 
+def batch_norm_kernels():
+    "The five kernels of synchronised batch norm, which torch has only for CUDA, from their formulas."
+
+    def spread(values, x):
+        return values.view(-1, *[1] * (x.ndim - 2))
+
+    def others(x):
+        return [0, *range(2, x.ndim)]
+
+    def stats(x, eps):
+        variance, mean = torch.var_mean(x.float(), others(x), correction=0)
+        return mean, (variance + eps).rsqrt()
+
+    def gather_stats_with_counts(x, means, inverse_stds, running_mean, running_var, momentum, eps, counts):
+        shares = counts[:, None] / counts.sum()
+        mean = (shares * means).sum(0)
+        variance = (shares * (inverse_stds**-2 - eps + (means - mean) ** 2)).sum(0)
+        running_mean.lerp_(mean, momentum)
+        running_var.lerp_(variance * counts.sum() / (counts.sum() - 1), momentum)
+        return mean, (variance + eps).rsqrt()
+
+    def elemt(x, weight, bias, mean, inverse_std, eps):
+        return ((x - spread(mean, x)) * spread(inverse_std * weight, x) + spread(bias, x)).to(x.dtype)
+
+    def backward_reduce(g, x, mean, inverse_std, *wanted):
+        sum_g, sum_g_centred = g.float().sum(others(x)), (g * (x - spread(mean, x))).sum(others(x))
+        return sum_g, sum_g_centred, sum_g_centred * inverse_std, sum_g.clone()
+
+    def backward_elemt(g, x, mean, inverse_std, weight, sum_g, sum_g_centred, counts):
+        slope = inverse_std**2 * sum_g_centred / counts.sum()
+        rest = g - spread(sum_g / counts.sum(), x) - (x - spread(mean, x)) * spread(slope, x)
+        return (rest * spread(inverse_std * weight, x)).to(x.dtype)
+
+    kernels = [stats, gather_stats_with_counts, elemt, backward_reduce, backward_elemt]
+    return {f"batch_norm_{kernel.__name__}": kernel for kernel in kernels}
+
+
+CUDA_ONLY = batch_norm_kernels()
 active = []
 
 

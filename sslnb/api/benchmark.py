@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..runtime.device import environment_kept
+from ..runtime.device import environment_kept, frees_memory
 from ..runtime.launcher import count_ranks, describe_ranks, is_speaker, run_on_ranks
 from ..settings import Settings, as_list, validate
 from ..training.plan import make_plan
@@ -81,6 +81,7 @@ class LoaderSpeed:
         return plot_loader_speed({trial.workers: trial.rounds for trial in self.trials}, self.model)
 
 
+@frees_memory
 def benchmark_data(data: Any = None, **settings: Any) -> LoaderSpeed:
     "Time the loader that `train(data, **settings)` would use. It also takes `try_workers`, `rounds` and `round_s`."
     asked = validate(BenchmarkSettings, {"data": data, **settings})

@@ -89,12 +89,9 @@ class FeatureAnalyses:
 
 
 def _embed(extractor: Any, pixels: Any) -> np.ndarray:
-    import torch
+    from sslnb.extraction.inference import infer_one
 
-    from sslnb.api.show import prepare
-
-    with torch.inference_mode():
-        return extractor(prepare([pixels], extractor.trunk)[1])[extractor.layers[0]].numpy().ravel()
+    return infer_one(extractor, pixels, extractor.trunk.preprocessing)[extractor.layers[0]].ravel()
 
 # %% ../../nbs/lib/api/explore.ipynb #ca55e172
 _KINDS: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]

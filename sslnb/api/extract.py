@@ -30,6 +30,7 @@ from ..models.weights import is_url
 from ..results.clusters import Clusters
 from ..results.result import Result
 from ..results.run import is_run
+from ..runtime.device import frees_memory
 from ..runtime.launcher import describe_ranks, is_speaker, run_on_ranks, spans_callers
 from ..runtime.locks import claim
 from ..runtime.rendezvous import joins_job
@@ -73,7 +74,7 @@ def _brief(text: str) -> str:
 def _announce(target: Target, asked: Extraction) -> str:
     source, kind, folder = target.source, target.extractor.result.kind, os.path.relpath(target.folder)
     line = f"{_brief(source['model'])} at {source['preprocessing']['size']} px: "
-    line += f"{source['images']:,} image{'s' * (source['images'] > 1)} of {_brief(source['data'])}"
+    line += f"{source['images']:,} {'image' if source['images'] == 1 else 'images'} of {_brief(source['data'])}"
     line += f", into {folder}." if asked.out else "."
     if asked.split is None and source["data"].endswith("(train)") and not isinstance(asked.data, Images):
         line += " That is the training split; split='test', 'val' or 'all' takes others."
@@ -86,10 +87,11 @@ def _launch(targets: Sequence[Target], asked: Extraction, say: Callable[[str], N
     work = targets[0].work
     settings = Reading(**asked.part(Reading, rendezvous=asked.rendezvous or str(work / ".rendezvous")))
     with ExitStack() as held, deferred_signals():
-        for target in () if spans_callers(asked) else targets:
-            target.work.mkdir(parents=True, exist_ok=True)
-            held.enter_context(claim(target.work, "caller"))
-            (target.work / "status.json").unlink(missing_ok=True)
+        if not spans_callers(asked):
+            for target in targets:
+                target.work.mkdir(parents=True, exist_ok=True)
+                held.enter_context(claim(target.work, "caller"))
+                (target.work / "status.json").unlink(missing_ok=True)
         with following(work) if is_speaker(asked) else nullcontext():
             is_done = all(run_on_ranks(extract_rank, targets, settings, compute=settings))
         if not is_done:
@@ -128,7 +130,7 @@ def run_extraction(extractor: Extractor, model: str, asked: Extraction, where: s
             _forget_folder(result)
     return results if by_split else next(iter(results.values()))
 
-# %% ../../nbs/lib/api/extract.ipynb #f531f8e1
+# %% ../../nbs/lib/api/extract.ipynb #58c4ffcd
 def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
     if isinstance(run, Method):
         method = deepcopy(run).cpu().eval()
@@ -155,6 +157,7 @@ def _extract(extractor: Extractor, model: Any, asked: Extraction, where: str, sp
     return run_extraction(extractor, name, asked, where, by_split=asked.split not in (None, [split]))
 
 
+@frees_memory
 def extract_features(
     model: Any,
     data: Any,
@@ -181,6 +184,7 @@ def extract_features(
     return _extract(extractor, model, asked, where, settings.get("split"))
 
 
+@frees_memory
 def extract_predictions(run: Any, data: Any, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
     "A classifier's `Predictions` for `data`, with the best `top_k` classes. With a list as `split`, a dict of them."
     asked = PredictionExtraction.checked({"data": data, "out": out, **settings})
@@ -189,6 +193,7 @@ def extract_predictions(run: Any, data: Any, out: str | os.PathLike[str] | None 
     return _extract(extractor, run, asked, where, settings.get("split"))
 
 
+@frees_memory
 def extract_clusters(run: Any, data: Any, out: str | os.PathLike[str] | None = None, **settings: Any) -> Any:
     "The `Clusters` that a run's prototypes put `data` in. With a list as `split`, a dict of them."
     asked = Extraction.checked({"data": data, "out": out, **settings})

@@ -62,8 +62,10 @@ class ExtractJob(Job, FeatureExtraction, PredictionExtraction):
 
     @model_validator(mode="after")
     def _all_are_used(self) -> Self:
-        unused = ["layers", "weights", "per_image"] * (self.kind != "features")
-        self._refuse_given(unused + ["top_k"] * (self.kind != "predictions"), f"on {self.kind}")
+        if self.kind != "features":
+            self._refuse_given(["layers", "weights", "per_image"], f"on {self.kind}")
+        if self.kind != "predictions":
+            self._refuse_given(["top_k"], f"on {self.kind}")
         return self
 
     def settings(self) -> dict[str, Any]:
@@ -129,8 +131,13 @@ class EvaluateJob(Job, FeatureExtraction, PredictionExtraction):
         can_fit = training is not None and training.labels is not None and scored.labels is not None
         if self.measures is None:
             method = find_method(Run(self.model).settings["method"]) if is_run(self.model) else Method
-            chosen = ["predictions"] * (method.class_scores is not Method.class_scores and self.weights == "pretrained")
-            chosen += ["knn", "linear_probe"] if can_fit else ["retrieval"] * (scored.labels is not None)
+            chosen = []
+            if method.class_scores is not Method.class_scores and self.weights == "pretrained":
+                chosen.append("predictions")
+            if can_fit:
+                chosen += ["knn", "linear_probe"]
+            elif scored.labels is not None:
+                chosen.append("retrieval")
             return [*chosen, "rankme"]
         for name in self.measures:
             if name in FITTED and not can_fit:

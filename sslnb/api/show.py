@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .models import load_trunk
 from ..data.decoding.decoder import UnreadableImage
-from ..data.loading.augmentation import normalise
+from ..data.loading.augmentation import Normaliser
 from ..data.loading.crops import centre
 from ..data.sources import open_images, sample_folder
 from ..figures.curves import panels
@@ -28,6 +28,7 @@ from ..models.trunk import Trunk
 from ..results.features import Features, FeaturesLike
 from ..results.predictions import Predictions
 from ..results.run import History, Run, RunLike, differences, is_run, run_folders, run_names
+from ..runtime.device import Device
 
 # %% ../../nbs/lib/api/show.ipynb #c6342c38
 def show_curves(*runs: RunLike | Iterable[RunLike]) -> Plot:
@@ -112,7 +113,7 @@ def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Ten
     "The middle of each image as `trunk` sees it: uint8 (n, size, size, 3), and normalised for the trunk."
     how = trunk.preprocessing
     pixels = np.stack([centre(image, how.size, how.crop_fraction, how.interpolation) for image in images])
-    return pixels, normalise(torch.from_numpy(pixels).permute(0, 3, 1, 2), how.mean, how.std)
+    return pixels, Normaliser(how.mean, how.std, Device())(torch.from_numpy(pixels).permute(0, 3, 1, 2))
 
 
 def _open(model: Any, data: Any, count: int, image_size: int | None) -> tuple[Trunk, np.ndarray, Tensor]:

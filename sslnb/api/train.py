@@ -16,7 +16,7 @@ from typing import Any
 from ..identity import short_name
 from ..messages import without_credentials
 from ..results.run import Run
-from ..runtime.device import environment_kept
+from ..runtime.device import environment_kept, frees_memory
 from ..runtime.launcher import Job, RankError, count_ranks, describe_ranks, is_speaker, run_on_ranks, spans_callers
 from ..runtime.rendezvous import joins_job
 from ..runtime.signals import deferred_signals, stop_requested
@@ -35,32 +35,29 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
         status = run.read("status")
         is_cancelled = isinstance(error, RankError) and stop_requested() and status.get("activity") == "starting"
         text = without_credentials(str(error) if isinstance(error, RankError) else f"{type(error).__name__}: {error}")
-        with suppress(OSError):
-            if holds_folder and status["status"] != "finished":
-                was_stopped = is_cancelled or isinstance(error, KeyboardInterrupt)
-                run.write(
-                    "status", status | ({"status": "stopped"} if was_stopped else {"status": "failed", "error": text})
-                )
+        was_stopped = is_cancelled or isinstance(error, KeyboardInterrupt)
+        outcome = {"status": "stopped"} if was_stopped else {"status": "failed", "error": text}
+        if holds_folder and status["status"] != "finished":
+            with suppress(OSError):
+                run.write("status", status | outcome)
         if not is_cancelled:
             raise
 
-
+# %% ../../nbs/lib/api/train.ipynb #5fe6d10f
 def _announce(plan: Plan, run: Run, where: str) -> str:
-    settings, images, step = plan.record["settings"], plan.images, run.read("status")["step"]
-    method = short_name(settings["method"])
-    trunk = short_name(settings["trunk"]) if isinstance(settings["trunk"], str) else "your blocks"
-    lines = [
-        f"Training on {where}.",
-        f"{method} with {trunk} at {settings['image_size']} px: {len(images):,} images, "
-        f"{plan.record['steps']:,} steps of {settings['batch_size']}, in {os.path.relpath(run.path)}."
-        + f" Resuming from step {step:,}."
-        * bool(step),
-    ]
-    if "no GPU" in where and settings["preset"] is None and settings["trunk"] != "convnet":
-        lines.append("Without a GPU this can take long. preset='quick' is made for a CPU.")
-    return "\n".join(lines)
+    settings, stored = plan.settings, plan.record["settings"]
+    trunk = short_name(stored["trunk"]) if isinstance(stored["trunk"], str) else "your blocks"
+    text = (
+        f"Training on {where}.\n{short_name(stored['method'])} with {trunk} at {settings.image_size} px: "
+        f"{len(plan.images):,} images, {plan.steps:,} steps of {settings.batch_size}, in {os.path.relpath(run.path)}."
+    )
+    if step := run.read("status")["step"]:
+        text += f" Resuming from step {step:,}."
+    if "no GPU" in where and settings.preset is None and stored["trunk"] != "convnet":
+        text += "\nWithout a GPU this can take long. preset='quick' is made for a CPU."
+    return text
 
-
+# %% ../../nbs/lib/api/train.ipynb #88dfff3f
 def _start_in_background(plan: Plan, run: Run, compute: Settings, holds_folder: bool, held: ExitStack) -> None:
     job = Job(train_rank, (plan, run), compute, run.path / "logs", stoppable=True)
     held = held.pop_all()
@@ -71,7 +68,8 @@ def _start_in_background(plan: Plan, run: Run, compute: Settings, holds_folder: 
 
     threading.Thread(target=see_through, daemon=True).start()
 
-
+# %% ../../nbs/lib/api/train.ipynb #264dcfca
+@frees_memory
 def train(data: Any = None, **settings: Any) -> Run:
     """Train on `data`, which is anything that `open_images` takes, and return the `Run`.
 
@@ -94,7 +92,6 @@ def train(data: Any = None, **settings: Any) -> Run:
             say(f"{os.path.relpath(folder)} is already finished.")
             return Run(folder)
         compute = asked.model_copy(update={"rendezvous": asked.rendezvous or str(folder / ".rendezvous")})
-        plan.settings = plan.settings.model_copy(update={"data": None, "val_data": None})  # they travel as Images
         run, holds_folder = take_folder(folder, plan.record, shared, held)
         say(_announce(plan, run, where))
         if not asked.wait:

@@ -6,14 +6,14 @@
 __all__ = ['BYOL']
 
 # %% ../../nbs/lib/methods/byol.ipynb #18548ad4
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor
 
 from ..data.loading.batch import Batch
-from .base import Task
-from .simsiam import cosine_loss
+from .base import ByPreset, Task, lars
+from .losses import cosine_loss
 from .teacher import Taught
 from .views import UnlikeViews
 from ..models.heads import mlp
@@ -24,18 +24,20 @@ class BYOL(Taught, UnlikeViews):
     dim: PositiveInt = 256
     predictor_rate: PositiveFloat = 1.0
 
+    preset_args: ClassVar[ByPreset] = {
+        "quick": {"hidden": 1024, "dim": 128, "predictor_rate": 10.0},
+        "cifar10": {"momentum": 0.99},
+        "imagenet": {"momentum": 0.99},
+    }
+    preset_recipes: ClassVar[ByPreset] = {"imagenet": lars(0.45, weight_decay=1e-6, lars_trust=0.001, warmup=0.1)}
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        if task.preset in ("cifar10", "imagenet"):
-            return {"momentum": 0.99}
-        args = {"momentum": max(0.9, Taught.sized_args(task)["momentum"])}  # with a faster teacher it loses rank
-        return args | ({"hidden": 1024, "dim": 128, "predictor_rate": 10.0} if task.preset == "quick" else {})
+        return {"momentum": max(0.9, Taught.sized_args(task)["momentum"])}  # with a faster teacher it loses rank
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
-        if task.preset == "imagenet":
-            return {"optimizer": "lars", "base_lr": 0.45, "weight_decay": 1e-6, "lars_trust": 0.001, "warmup": 0.1}
-        return {"optimizer": "lars", "base_lr": 0.5, "weight_decay": 1e-5}
+        return lars(0.5, weight_decay=1e-5)
 
     def build(self) -> None:
         self.head = mlp(self.trunk.dim, self.hidden, self.dim)

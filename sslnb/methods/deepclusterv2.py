@@ -7,7 +7,7 @@ __all__ = ['spherical_kmeans', 'DeepClusterV2']
 
 # %% ../../nbs/lib/methods/deepclusterv2.ipynb #e2212659
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .base import Task
+from .base import ByPreset, Method, Task, lars
+from .losses import prototype_use
 from .queue import Queue
-from .swav import SwAV, prototype_use
 from .views import LocalViews
 from ..models.heads import mlp
 
@@ -35,6 +35,16 @@ def spherical_kmeans(rows: Tensor, centroids: Tensor, passes: int = 10) -> tuple
     return centroids, torch.cat([(chunk @ centroids.T).argmax(1) for chunk in chunks])
 
 # %% ../../nbs/lib/methods/deepclusterv2.ipynb #97a53db4
+def _steps_between(task: Task, clusterings: int) -> int:
+    "The steps between clusterings, for about `clusterings` in the run and at least one an epoch."
+    return max(1, min(task.images // (task.batch_size * task.accumulate), task.steps // clusterings))
+
+
+def _prototypes(task: Task, clusterings: int) -> int:
+    remembered = _steps_between(task, clusterings) * task.batch_size * task.accumulate
+    return max(8, min(3000, task.images // 16, remembered // 4))
+
+
 class DeepClusterV2(LocalViews):
     prototypes: PositiveInt = 3000
     clusterings: PositiveInt = 3
@@ -47,16 +57,26 @@ class DeepClusterV2(LocalViews):
     owners: Tensor  # the image behind each row of the memory
     assigned: Tensor  # (clusterings, images), -1 for an image that was not clustered
 
+    preset_args: ClassVar[ByPreset] = {
+        "quick": {
+            "hidden": 512,
+            "dim": 64,
+            "temperature": 0.2,
+            "jitter": Method.jitter,
+            "cluster_every": lambda task: _steps_between(task, 400),
+            "prototypes": lambda task: _prototypes(task, 400),
+        }
+    }
+    preset_recipes: ClassVar[ByPreset] = {"imagenet": lars(0.3, weight_decay=1e-6, lars_trust=0.001)}
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        step_size = task.batch_size * task.accumulate
-        every = max(1, min(task.images // step_size, task.steps // (400 if task.preset == "quick" else 100)))
-        args = {"cluster_every": every, "prototypes": max(8, min(3000, task.images // 16, every * step_size // 4))}
-        if task.preset == "quick":
-            return args | {"hidden": 512, "dim": 64, "temperature": 0.2}
-        return args | ({} if task.is_small else {"jitter": (0.8, 0.8, 0.8, 0.2)})
+        jitter = Method.jitter if task.is_small else (0.8, 0.8, 0.8, 0.2)
+        return {"cluster_every": _steps_between(task, 100), "prototypes": _prototypes(task, 100), "jitter": jitter}
 
-    recipe = staticmethod(SwAV.recipe)  # the two are from one paper
+    @staticmethod
+    def recipe(task: Task) -> dict[str, Any]:
+        return lars(0.6, weight_decay=1e-6)
 
     def build(self) -> None:
         task = self.task

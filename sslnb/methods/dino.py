@@ -6,7 +6,7 @@
 __all__ = ['Head', 'DINO']
 
 # %% ../../nbs/lib/methods/dino.ipynb #4416cb4f
-from typing import Any, Literal, cast
+from typing import Any, ClassVar, Literal, cast
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .base import Share, Task
-from .swav import prototype_use, sinkhorn, swapped_loss
+from .base import ByPreset, Share, Task, lars
+from .losses import prototype_use, sinkhorn, swapped_loss
 from .teacher import Taught
 from .views import LocalViews, UnlikeViews
 from ..models.heads import Prototypes, mlp
@@ -49,22 +49,26 @@ class DINO(Taught, LocalViews, UnlikeViews):
 
     centre: Tensor
 
+    preset_args: ClassVar[ByPreset] = {
+        "quick": {
+            "hidden": 512,
+            "hidden_layers": 1,
+            "dim": 64,
+            "prototypes": lambda task: max(8, min(512, task.images // 10)),
+            "teacher_temperature": (0.025, 0.025),
+        },
+        "cifar10": {"centring": "mean", "prototypes": 4096},
+        "imagenet": {"centring": "mean", "prototypes": 65_536, "teacher_temperature": (0.04, 0.07)},
+    }
+    preset_recipes: ClassVar[ByPreset] = {"imagenet": lars(0.3, weight_decay=1e-6, lars_trust=0.001, warmup=0.1)}
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        if task.preset == "imagenet":
-            return {"centring": "mean", "teacher_temperature": (0.04, 0.07)}
-        if task.preset == "cifar10":
-            return {"centring": "mean", "prototypes": 4096}
-        if task.preset == "quick":
-            head = {"hidden": 512, "hidden_layers": 1, "dim": 64, "prototypes": max(8, min(512, task.images // 10))}
-            return head | {"teacher_temperature": (0.025, 0.025)}
         return {"prototypes": max(8, min(65_536, task.images // 10))}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
-        if task.preset == "imagenet":
-            return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-6, "lars_trust": 0.001, "warmup": 0.1}
-        return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-6}
+        return lars(0.3, weight_decay=1e-6)
 
     def build(self) -> None:
         project = mlp(self.trunk.dim, *[self.hidden] * self.hidden_layers, self.dim, norm=bool(batch_norms(self.trunk)))
@@ -83,10 +87,10 @@ class DINO(Taught, LocalViews, UnlikeViews):
         if self.centring == "mean":
             targets = ((taught - self.centre) / temperature).softmax(2)
         else:
-            targets = torch.stack([sinkhorn(batch.gather(view), temperature)[batch.rows] for view in taught])
+            targets = sinkhorn(taught.transpose(0, 1), temperature, total=batch.total).transpose(0, 1)
         self.log(prototype_use=prototype_use(batch.gather(targets[0].argmax(1)), self.prototypes))
         if self.training:
-            self.centre.lerp_(batch.gather(taught.mean(0)).mean(0), 1 - self.centre_momentum)
+            self.centre.lerp_(batch.mean(taught.mean(0)), 1 - self.centre_momentum)
         return swapped_loss(targets.unbind(), scores, self.temperature)
 
     @property

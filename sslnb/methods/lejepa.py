@@ -7,7 +7,7 @@ __all__ = ['sigreg', 'LeJEPA']
 
 # %% ../../nbs/lib/methods/lejepa.ipynb #337ed292
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveInt
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .base import Share, Task
+from .base import ByPreset, Share, Task
 from .views import LocalViews, UnlikeViews
 from ..models.heads import mlp
 
@@ -35,10 +35,13 @@ class LeJEPA(LocalViews, UnlikeViews):
     hidden_layers: PositiveInt = 2
     dim: PositiveInt = 128
 
+    preset_args: ClassVar[ByPreset] = {
+        "quick": {"hidden": 512, "hidden_layers": 1, "dim": 32, "slices": 128, "regularise": 0.04},
+        "quick, large": {"min_crop": 0.14, "local_scale": LocalViews.local_scale},
+    }
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        if task.preset == "quick":
-            return {"hidden": 512, "hidden_layers": 1, "dim": 32, "slices": 128, "regularise": 0.04}
         return {"slices": 256} if task.is_small else {"min_crop": 0.3, "local_scale": (0.05, 0.3)}
 
     @staticmethod

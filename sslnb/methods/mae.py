@@ -6,7 +6,7 @@
 __all__ = ['patch_grid', 'patches', 'pick', 'positions', 'MAE']
 
 # %% ../../nbs/lib/methods/mae.ipynb #c0eb4563
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import torch
 from pydantic import Field, PositiveInt
@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
 from ..identity import is_reference
-from .base import Task
+from .base import ByPreset, Task
 from .views import OneView
 from ..models.trunk import Trunk
 
@@ -66,25 +66,27 @@ class MAE(OneView):
 
     places: Tensor
 
+    preset_args: ClassVar[ByPreset] = {"quick": {"decoder_dim": 64, "decoder_depth": 1}}
+    preset_recipes: ClassVar[ByPreset] = {"quick": {"optimizer": "adamw", "base_lr": 3e-3, "warmup": 0.05}}
+    preset_trunks: ClassVar[dict[str | None, tuple[str, dict[str, Any]]]] = {
+        "quick": ("vit_tiny_patch16_224", {"embed_dim": 96, "depth": 3, "mlp_ratio": 2, "global_pool": "avg"})
+    }
+
     @staticmethod
     def default_trunk(preset: str | None, image_size: int) -> tuple[str, dict[str, Any]]:
-        if preset == "quick":
-            return "vit_tiny_patch16_224", {"embed_dim": 96, "depth": 3, "mlp_ratio": 2, "global_pool": "avg"}
-        return "vit_tiny_patch16_224" if image_size <= 64 else "vit_base_patch16_224", {}
+        usual = "vit_tiny_patch16_224" if image_size <= 64 else "vit_base_patch16_224"
+        return MAE.preset_trunks.get(preset, (usual, {}))
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        args = (
-            {"normalise_patches": False, "decoder_dim": 192, "decoder_depth": 4, "min_crop": 0.6}
-            if task.is_small
-            else {}
-        )
-        return args | ({"decoder_dim": 64, "decoder_depth": 1} if task.preset == "quick" else {})
+        if task.is_small:
+            return {"normalise_patches": False, "decoder_dim": 192, "decoder_depth": 4, "min_crop": 0.6}
+        return {}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
         # The paper's peak is 2.4e-3 at 4,096 images a step, and AdamW's rate goes with the root of the batch.
-        return {"optimizer": "adamw", "base_lr": 3e-3 if task.preset == "quick" else 6e-4, "warmup": 0.05}
+        return {"optimizer": "adamw", "base_lr": 6e-4, "warmup": 0.05}
 
     def build(self) -> None:
         self.patch, grid = patch_grid(self.trunk)

@@ -6,7 +6,7 @@
 __all__ = ['info_nce', 'MoCo']
 
 # %% ../../nbs/lib/methods/moco.ipynb #2b83328a
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .base import Task
+from .base import ByPreset, Task
 from .queue import Queue, queue_size
 from .teacher import Taught
 from ..models.heads import mlp
@@ -34,12 +34,14 @@ class MoCo(Taught):
     dim: PositiveInt = 256
     min_crop = 0.2
 
+    preset_args: ClassVar[ByPreset] = {
+        "quick": {"hidden": 512, "dim": 128, "min_crop": 0.25},
+        "imagenet": {"predictor": False, "momentum": 0.999, "dim": 128},
+    }
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        args = {"queue": queue_size(task)}
-        if task.preset == "imagenet":
-            return args | {"predictor": False, "momentum": 0.999, "dim": 128}
-        return args | ({"hidden": 512, "dim": 128, "min_crop": 0.25} if task.preset == "quick" else {})
+        return {"queue": queue_size(task)}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:

@@ -6,7 +6,7 @@
 __all__ = ['NNCLR']
 
 # %% ../../nbs/lib/methods/nnclr.ipynb #36b28741
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from pydantic import PositiveFloat, PositiveInt
@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .base import Task
+from .base import ByPreset, Task, lars
+from .losses import nt_xent
 from .queue import Queue, queue_size
-from .simclr import nt_xent
 from .views import UnlikeViews
 from ..models.heads import mlp
 
@@ -27,16 +27,16 @@ class NNCLR(UnlikeViews):
     hidden: PositiveInt = 2048
     dim: PositiveInt = 256
 
+    preset_args: ClassVar[ByPreset] = {"quick": {"hidden": 512, "dim": 128}}
+    preset_recipes: ClassVar[ByPreset] = {"imagenet": lars(0.3, weight_decay=1e-6, lars_trust=0.001, warmup=0.1)}
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        args = {"queue": queue_size(task)} | ({"temperature": 0.2} if task.is_small else {})
-        return args | ({"hidden": 512, "dim": 128} if task.preset == "quick" else {})
+        return {"queue": queue_size(task), "temperature": 0.2 if task.is_small else 0.1}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
-        if task.preset == "imagenet":
-            return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-6, "lars_trust": 0.001, "warmup": 0.1}
-        return {"optimizer": "lars", "base_lr": 0.4, "weight_decay": 1e-5}
+        return lars(0.4, weight_decay=1e-5)
 
     def build(self) -> None:
         self.head = mlp(self.trunk.dim, self.hidden, self.hidden, self.dim, last_norm=True)

@@ -12,25 +12,29 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .base import Share, Task
+from .base import ByPreset, Share, Task
 from .views import OneView
 
 # %% ../../nbs/lib/methods/supervised.ipynb #1e934f19
+_SGD = {"optimizer": "sgd", "base_lr": 0.1, "weight_decay": lambda task: 5e-4 if task.is_small else 1e-4}
+
+
 class Supervised(OneView):
     label_smoothing: Share = 0.1
     keep_statistics = False
 
     needs_labels: ClassVar[bool] = True
 
+    preset_args: ClassVar[ByPreset] = {"imagenet": {"min_crop": 0.08}}
+    preset_recipes: ClassVar[ByPreset] = {"cifar10": _SGD, "imagenet": _SGD, "quick, neck": {}}
+
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
-        return {} if task.preset == "imagenet" else {"min_crop": 0.6 if task.is_small else 0.35}
+        return {"min_crop": 0.6 if task.is_small else 0.35}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
-        if task.preset in ("imagenet", "cifar10"):
-            return {"optimizer": "sgd", "base_lr": 0.1, "weight_decay": 5e-4 if task.is_small else 1e-4}
-        return {} if task.preset == "quick" and task.neck else {"optimizer": "adamw", "base_lr": 3e-3}
+        return {"optimizer": "adamw", "base_lr": 3e-3}
 
     def build(self) -> None:
         self.head = nn.Linear(self.trunk.dim, len(self.task.classes))

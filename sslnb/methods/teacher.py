@@ -13,6 +13,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from .base import Method, Share, Task
 
@@ -44,4 +45,5 @@ class Taught(Method):
     @torch.no_grad()
     def after_step(self, progress: float) -> None:
         share = (1 - self.momentum) * (1 + math.cos(math.pi * progress)) / 2
-        torch._foreach_lerp_([*self.teacher.parameters()], [*self.trunk.parameters(), *self.head.parameters()], share)
+        average = get_ema_multi_avg_fn(1 - share)
+        average([*self.teacher.parameters()], [*self.trunk.parameters(), *self.head.parameters()], None)

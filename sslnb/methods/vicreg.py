@@ -6,15 +6,16 @@
 __all__ = ['spread_terms', 'VICReg']
 
 # %% ../../nbs/lib/methods/vicreg.ipynb #67f901e5
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from .barlow import Expanding, split_product
-from .base import Task
+from .base import ByPreset, Task, lars
+from .losses import split_product
+from .views import Expanding
 
 # %% ../../nbs/lib/methods/vicreg.ipynb #1f03f6a4
 def spread_terms(embeddings: Tensor) -> tuple[Tensor, Tensor]:
@@ -29,15 +30,12 @@ class VICReg(Expanding):
     variance: NonNegativeFloat = 25.0
     covariance: NonNegativeFloat = 1.0
 
-    @staticmethod
-    def sized_args(task: Task) -> dict[str, Any]:
-        return {"invariance": 8.0} if task.preset == "quick" else {}
+    preset_args: ClassVar[ByPreset] = {"quick": {"invariance": 8.0}}
+    preset_recipes: ClassVar[ByPreset] = {"imagenet": lars(0.2, weight_decay=1e-6, lars_trust=0.001, warmup=0.1)}
 
     @staticmethod
     def recipe(task: Task) -> dict[str, Any]:
-        if task.preset == "imagenet":
-            return {"optimizer": "lars", "base_lr": 0.2, "weight_decay": 1e-6, "lars_trust": 0.001, "warmup": 0.1}
-        return {"optimizer": "lars", "base_lr": 0.3, "weight_decay": 1e-4}
+        return lars(0.3, weight_decay=1e-4)
 
     def loss(self, outputs: tuple[Tensor, Tensor], batch: Batch) -> Tensor:
         (v1, c1), (v2, c2) = (spread_terms(batch.gather(view)) for view in outputs)

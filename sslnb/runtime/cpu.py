@@ -63,9 +63,9 @@ def trim_convolutions(model: nn.Module) -> None:
     "Make the padded convolutions of `model` use `trimmed_conv2d`."
     for module in model.modules():
         if isinstance(module, nn.Conv2d) and module.padding != (0, 0):
-            replace_within(module, F.conv2d, trimmed_conv2d)
+            replace_within(module, {F.conv2d: trimmed_conv2d})
 
-# %% ../../nbs/lib/runtime/cpu.ipynb #80ae87b1
+# %% ../../nbs/lib/runtime/cpu.ipynb #6ebd92ea
 _MOST_TOKENS = 300
 
 
@@ -83,4 +83,4 @@ def write_out_attention(model: nn.Module) -> None:
     "Make timm's attention layers in `model` use `plain_attention`."
     for module in model.modules():
         if getattr(module, "fused_attn", False):
-            replace_within(module, F.scaled_dot_product_attention, plain_attention)
+            replace_within(module, {F.scaled_dot_product_attention: plain_attention})

@@ -11,11 +11,11 @@ import ctypes
 import gc
 import os
 import platform
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
-from typing import Any, ClassVar, ParamSpec, TypeVar
+from typing import Any, ClassVar, ParamSpec, Self, TypeVar
 
 import numpy as np
 import psutil
@@ -88,6 +88,10 @@ class Device:
             return torch.autocast(self.where.type, enabled=False)
         return torch.autocast(self.where.type, self.dtype)
 
+    def at(self, precision: str) -> Self:
+        "The same device, computing in `precision`."
+        return replace(self, precision=precision)
+
     def make_current(self) -> None:
         "Make this the device that the process uses when none is named."
 
@@ -111,6 +115,10 @@ class Device:
     def upload(self, values: np.ndarray | Tensor) -> Tensor:
         "`values` on the device, without making the host wait."
         return torch.as_tensor(values).to(self.where)
+
+    def upload_together(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        "Many small `arrays` on the device, in one copy."
+        return [self.upload(array) for array in arrays]
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         "Start copying `tensor` to the host. Calling the result waits for that copy alone."
@@ -181,6 +189,18 @@ class Gpu(Device):
         if tensor.is_cpu:
             tensor = tensor.pin_memory()
         return tensor.to(self.where, non_blocking=True)
+
+    def upload_together(self, arrays: Sequence[np.ndarray]) -> list[Tensor]:
+        starts = np.cumsum([0] + [-(-array.nbytes // 16) * 16 for array in arrays]).tolist()  # aligned for any type
+        packed = np.empty(starts[-1], np.uint8)
+        places = [slice(start, start + array.nbytes) for start, array in zip(starts, arrays, strict=False)]
+        for place, array in zip(places, arrays, strict=True):
+            packed[place].view(array.dtype)[:] = array.ravel()
+        whole = self.upload(packed)
+        return [
+            whole[place].view(getattr(torch, array.dtype.name)).view(array.shape)
+            for place, array in zip(places, arrays, strict=True)
+        ]
 
     def download(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         pinned = tensor.contiguous().to("cpu", non_blocking=True)

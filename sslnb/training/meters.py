@@ -35,11 +35,11 @@ class Meters:
 
     def flush(self, world: World) -> dict[str, float]:
         "The window's mean of each name over all ranks. Every rank must call it, and all get the same."
-        on_gpu = [value for *_, value in self._pending if isinstance(value, Tensor) and value.is_cuda]
-        fetched = iter(torch.stack(on_gpu).tolist() if on_gpu else [])  # one wait for all of them
-        own = [
-            (*key, next(fetched) if getattr(value, "is_cuda", False) else float(value)) for *key, value in self._pending
-        ]
+        tensors = [value for *_, value in self._pending if isinstance(value, Tensor)]
+        fetched = iter(
+            torch.stack([*map(world.device.upload, tensors)]).tolist() if tensors else []
+        )  # one wait for all of them
+        own = [(*key, next(fetched) if isinstance(value, Tensor) else value) for *key, value in self._pending]
         self._pending.clear()
         by_name = defaultdict(list)
         for entries in world.collect(own):

@@ -12,10 +12,10 @@ import platform
 import time
 import traceback
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
+from ..data.loading.loader import TrainLoader
 from ..messages import without_credentials
 from ..results.run import Run
 from ..results.status import Status, logging_to
@@ -44,7 +44,7 @@ def describe_environment(world: World, precision: str) -> dict[str, Any]:
         "ranks": world.size,
         "machines": len(set(world.machines)),
         "cores_per_rank": world.cores,
-        "precision": str(replace(world.device, precision=precision).dtype).removeprefix("torch."),
+        "precision": str(world.device.at(precision).dtype).removeprefix("torch."),
         "variables": {name: os.environ[name] for name in _RECORDED if name in os.environ},
     }
 
@@ -52,20 +52,20 @@ def describe_environment(world: World, precision: str) -> dict[str, Any]:
 def _callbacks(plan: Plan, world: World, status: Status) -> list[Callback]:
     evaluation, method = Evaluation(plan), plan.method
     callbacks: list[Callback] = [Metrics(), Progress(status), evaluation]
-    if evaluation.encode_voters and evaluation.every and not method.needs_labels:
+    if evaluation.voters and evaluation.every and not method.needs_labels:
         callbacks.append(OnlineProbe(method.trunk.dim, len(plan.images.classes), world.device.where))
     callbacks += [*plan.callbacks, Skipped(), BestCheckpoint(plan.settings), EarlyStopping(plan.settings)]
     if plan.settings.tensorboard and world.rank == 0:
         callbacks.append(TensorBoard())
     return [*callbacks, Checkpoints()]
 
-
+# %% ../../nbs/lib/training/rank.ipynb #03a5451c
 class _StoppedEarly(Exception):
     "Asked to stop while the images were being decoded."
 
 
-def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
-    "Whether the run is finished."
+def _loader(plan: Plan, run: Run, world: World, status: Status) -> TrainLoader | None:
+    "This rank's loader, once every rank has one. None if the run was stopped meanwhile."
 
     heard_at = time.monotonic()
 
@@ -75,19 +75,25 @@ def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
         if is_asked_to_stop(run):
             raise _StoppedEarly
         if time.monotonic() - heard_at > plan.settings.timeout_s / 4:
-            world.any([True])  # a machine with a cold cache is not hung, however long the others wait for it
+            world.any([True])  # still busy
             heard_at = time.monotonic()
 
-    settings, loader = plan.settings, None
+    loader = None
     with suppress(_StoppedEarly):
         loader = plan.loader(world, on_progress)
-    while world.any([False])[0]:
+    while world.any([False])[0]:  # until no rank is
         pass
-    if world.any([loader is None])[0] or loader is None:
+    return None if world.any([loader is None])[0] else loader
+
+# %% ../../nbs/lib/training/rank.ipynb #d4753b1d
+def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
+    "Whether the run is finished."
+    loader = _loader(plan, run, world, status)
+    if loader is None:
         return False
     trainer = Trainer(plan, run, world, loader, _callbacks(plan, world, status))
-    resume(trainer)
-    with batch_fits(settings.batch_size, "Lower it, or use more gpus, accumulate=2 or checkpoint_segments=4."):
+    with batch_fits(plan.settings.batch_size, "Lower it, or use more gpus, accumulate=2 or checkpoint_segments=4."):
+        resume(trainer)
         trainer.fit()
     return trainer.finished
 
@@ -97,13 +103,13 @@ def train_rank(plan: Plan, run: Run) -> None:
     world = current_world()
     if len(set(world.collect(run.read("run")["attempt"]))) > 1:
         raise ValueError(f"The machines do not see the same folder at {run.path}. Put out on storage that they share.")
-    status = Status(run.path if world.rank == 0 else None, total=plan.record["steps"], step=run.read("status")["step"])
+    status = Status(run.path if world.rank == 0 else None, total=plan.steps, step=run.read("status")["step"])
     with ExitStack() as stack:
         if world.rank == 0:
             stack.enter_context(claim(run.path, "writer"))
             run.write("environment", describe_environment(world, plan.settings.precision))
         stack.enter_context(logging_to(run.path / "logs" / f"rank-{world.rank}.log", status))
-        stack.enter_context(replace(world.device, precision=plan.settings.precision).tuned(plan.settings.deterministic))
+        stack.enter_context(world.device.at(plan.settings.precision).tuned(plan.settings.deterministic))
         stack.enter_context(generators_kept())
         log.info(f"Rank {world.rank} of {world.size} on {world.device.where}, with {world.cores} cores.")
         try:

@@ -58,17 +58,15 @@ def _try_loader(loader: TrainLoader, sampler: TrainSampler, rounds: int, round_s
 def time_plan(plan: Plan, try_workers: Sequence[int] | None, rounds: int, round_s: float) -> dict:
     "On a rank: the seconds to `prepare` the data, the `trials`, the `workers` of a run, and the `model`'s images/s."
     world, settings = current_world(), plan.settings
-    batch_size, started = plan.record["settings"]["batch_size"], time.perf_counter()
-    with replace(world.device, precision=settings.precision).tuned(), generators_kept():
+    batch_size, started = settings.batch_size, time.perf_counter()
+    with world.device.at(settings.precision).tuned(), generators_kept():
         loader = plan.loader(world)
-        prepare_s, usual = (
-            time.perf_counter() - started,
-            min(world.collect(loader.count_workers(batch_size // settings.accumulate))),
-        )
+        prepare_s = time.perf_counter() - started
+        usual = min(world.collect(loader.count_workers(batch_size // settings.accumulate)))
         most = min(world.collect(min(world.cores, workers_that_fit(world, loader.batch_bytes(batch_size)))))
         doubling = [0, *(2**power for power in range(most.bit_length()))]
         counts = [0] if loader.resident else sorted({usual, *(doubling if try_workers is None else try_workers)})
-        sampler = TrainSampler(len(plan.images), batch_size, 10**9, world, 0, settings.seed, settings.accumulate)
+        sampler = replace(plan.sampler(world), stop=10**9)
         trials = []
         for count in counts:
             loader.settings = settings.model_copy(update={"workers": count})
@@ -76,8 +74,8 @@ def time_plan(plan: Plan, try_workers: Sequence[int] | None, rounds: int, round_
             trials.append(trial)
         trainer, ready = Trainer(plan, None, world, loader, []), itertools.repeat(batch)  # type: ignore[arg-type]
         trainer.steps = sampler.stop
-        trainer.update(ready)  # the first step chooses kernels
-        model = batch_size * _calls_per_s(lambda: trainer.update(ready), round_s, world)
+        trainer.take_step(ready)  # the first step chooses kernels
+        model = batch_size * _calls_per_s(lambda: trainer.take_step(ready), round_s, world)
     return {
         "prepare_s": prepare_s,
         "trials": trials,

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from gpus import counting
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -18,11 +19,12 @@ from torchvision.transforms.v2 import functional as tv
 import sslnb
 from sslnb.data.devices import OnDevice, Prefetched
 from sslnb.data.loading import cache
-from sslnb.data.loading.augmentation import COLOUR_DRAWS, draw_changes, recolour
+from sslnb.data.loading.augmentation import COLOUR_DRAWS, draw_changes, plan_recolouring, recolour, uploaded
 from sslnb.data.loading.batch import TrainSampler, View
 from sslnb.data.loading.cache import Cached, Decoded, cached
 from sslnb.data.loading.crops import CROP_DRAWS, crop_boxes, cut, cut_batch
 from sslnb.data.loading.loader import TrainLoader
+from sslnb.runtime.device import find_device
 from sslnb.runtime.ranks import World
 from sslnb.settings import Settings
 
@@ -52,14 +54,15 @@ def test_colour_matches_torchvision_to_a_fiftieth_of_a_grey_level(device):
     view = View(20, strengths=(0.8, 0.8, 0.8, 0.5), blur=0.5)
     changes = draw_changes(rng.random((120, COLOUR_DRAWS)), view)
     adjust = [tv.adjust_brightness, tv.adjust_contrast, tv.adjust_saturation, tv.adjust_hue]
-    ours = recolour(pixels.to(device), changes, 2).cpu()
+    (plan,) = uploaded([plan_recolouring(changes, 2, 20)], find_device(device))
+    ours = recolour(pixels.to(device), plan).cpu()
     for mine, x, flip, jitter, factors, order, grey, sigma, _ in zip(ours, pixels / 255, *changes, strict=True):
         x = tv.hflip(x) if flip else x
         for kind in order if jitter else []:
             x = adjust[kind](x, factors[kind])
         x = tv.rgb_to_grayscale(x, 3) if grey else x
         x = tv.gaussian_blur(x, 13, float(sigma)) if sigma else x
-        assert (mine - 255 * x).abs().max() < (0.02 if device == "cpu" else 0.5)  # cuDNN convolves in TF32
+        assert (mine - 255 * x).abs().max() < 0.02
 
 
 def test_changes_are_drawn_as_the_view_says():
@@ -207,6 +210,40 @@ def test_device_wrappers_keep_every_batch_and_its_shape(wrapper, device):
     for found, expected in zip(wrapper(loader, device), loader, strict=True):
         assert found["name"] == expected["name"] and found["x"][1][0].device.type == device
         torch.testing.assert_close(found["x"], expected["x"], check_device=False)
+
+
+@pytest.mark.parametrize("size", [5, 16, 33])
+def test_blur_is_torchvisions_at_any_size_and_is_no_convolution(size):
+    "cuDNN would tune a convolution again for each number of images, and without oneDNN it is 22 times slower."
+    pixels = torch.from_numpy(np.random.default_rng(0).integers(256, size=(3, 3, size, size), dtype=np.uint8))
+    changes = draw_changes(
+        np.random.default_rng(0).random((3, COLOUR_DRAWS)), View(size, flip=0, jitter=0, grey=0, blur=1)
+    )
+    (plan,) = uploaded([plan_recolouring(changes, 2, size)], find_device("cpu"))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        ours = recolour(pixels, plan)
+    operators = {event.name for event in profile.events()}
+    assert "aten::bmm" in operators and "aten::convolution" not in operators
+    for mine, x, sigma in zip(ours, pixels.float(), changes.sigma, strict=True):
+        assert (mine - tv.gaussian_blur(x, min(13, 2 * size - 1), float(sigma))).abs().max() < 0.001
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [32, 80], ids=["resident", "streamed"])
+def test_swavs_views_take_a_gpu_few_operators_and_uploads(folder, size):
+    views = [View(size, blur=0.5, solarise=0.2)] * 2 + [View(16, scale=(0.05, 0.14), blur=0.5)] * 6
+    images, made = sslnb.open_images(folder), {}
+    for name in ("cpu", "cuda"):
+        world = World(device=find_device(name))
+        loader = TrainLoader(images, views, Settings(workers=0), world)
+        assert bool(loader.resident) == (size == 32)
+        stream = loader.batches(TrainSampler(len(images), 32, 4, world))
+        next(stream)
+        with counting() as counts:
+            made[name] = next(stream)
+    assert 0 < counts.operators.total() <= 300 and 0 < counts.uploads.total() <= 10 and not counts.waits
+    assert made["cuda"].views[0].is_cuda
+    torch.testing.assert_close([view.cpu() for view in made["cuda"].views], made["cpu"].views, rtol=0, atol=1e-3)
 
 
 def test_benchmark_data_reports_each_round_and_worker_count(folder):

@@ -18,7 +18,7 @@ def test_the_gpu_table_runs_from_end_to_end(shapes, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     parts = dict(part.split("\n", 1) for part in done.stdout.split("\n## ")[1:])
-    assert list(parts) == ["tests", "analysis", "training", "accuracy"]
+    assert list(parts) == ["tests", "training", "analysis", "accuracy"]
     rows = [line.strip("| ").split(" | ") for line in parts["training"].splitlines() if "batch" in line]
     assert [row[0].split(",")[0] for row in rows] == ["simclr", "simclr", "dino"]
     assert all(float(rate.replace(",", "")) > 0 for row in rows for rate in row[1:5])

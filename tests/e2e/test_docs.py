@@ -17,8 +17,6 @@ import sslnb
 ROOT = Path(__file__).parents[2]
 PAGES = {str(page.relative_to(ROOT)): page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 EXAMPLES = {name: list(re.finditer(r"(?ms)^```python\n(.*?)^```", page.read_text())) for name, page in PAGES.items()}
-# Examples that cannot run here, as (page, a piece of the code): reason.
-CANNOT_RUN = {}
 
 # All that is changed in an example: arguments of sslnb's functions that set the size of the work.
 AT_MOST = {"gpus": 1, "batch_size": 8, "steps": 2, "k": 4, "pca": 4}
@@ -78,15 +76,10 @@ def test_examples_run(name, given, tmp_path, monkeypatch):
             entry.relative_to(home).symlink_to(entry)
     scope = {"__name__": "__main__", **names}
     for example in EXAMPLES[name]:
-        if not any(page == name and piece in example[1] for page, piece in CANNOT_RUN):
-            lines_before = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback points into the page
-            exec(compile(lines_before + example[1], PAGES[name], "exec"), scope)
+        lines_before = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback points into the page
+        exec(compile(lines_before + example[1], PAGES[name], "exec"), scope)
     assert {sslnb.Run(record.parent).wait().status for record in Path().glob("runs/*/run.json")} == {"finished"}
     shutil.rmtree("runs")
-
-
-def test_exceptions_are_still_needed():
-    assert all(any(piece in example[1] for example in EXAMPLES[page]) for page, piece in CANNOT_RUN)
 
 
 def prose(page):

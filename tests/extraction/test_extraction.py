@@ -310,7 +310,27 @@ def test_mistakes_are_refused_with_the_remedy(runs, own, tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_gpu_gives_the_cpus_features(runs, shapes):
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_gpus_give_the_cpus_results(runs, shapes, ranks):
+    def extract_all(**settings):
+        features = sslnb.extract_features(runs["swav"], shapes, ["block1:avg2x2", "heads"], batch_size=16, **settings)
+        clusters = sslnb.extract_clusters(runs["swav"], shapes, **settings)
+        predictions = sslnb.extract_predictions(runs["supervised"], shapes, **settings)
+        assert features.paths == clusters.paths == predictions.paths
+        return {
+            name: np.array(array) for each in (features, clusters, predictions) for name, array in each.arrays.items()
+        }
+
+    if ranks == 1:
+        found = extract_all(device="cuda", precision="fp32")
+    else:
+        found = sslnb.launch(lambda: extract_all(device="cuda", precision="fp32"), gpus=ranks)[0]
+    torch.testing.assert_close(found, extract_all(**EXACT), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["auto", "fp16"])
+def test_a_gpu_extracts_in_reduced_precision(runs, shapes, precision):
     expected = torch.tensor(sslnb.extract_features(runs["swav"], shapes, **EXACT).array)
-    found = sslnb.extract_features(runs["swav"], shapes, gpus=torch.cuda.device_count(), device="cuda")
-    assert torch.cosine_similarity(torch.tensor(found.array), expected).min() > 0.995
+    found = torch.tensor(sslnb.extract_features(runs["swav"], shapes, device="cuda", precision=precision).array)
+    assert torch.cosine_similarity(found, expected).min() > 0.995 and not torch.equal(found, expected)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from smooth import Smooth
 
 import sslnb
 from sslnb.methods.names import METHODS, find_method
@@ -13,7 +14,9 @@ CASES = {name: (name, {}) for name in METHODS} | {
     "dino-centre": ("dino", {"centring": "mean"}),
     "deepclusterv2-epochs": ("deepclusterv2", {"cluster_every": 3}),
     "muon": ("simclr", {}),  # with the quick preset's neck
+    "dropout": ("dino", {"local_views": 3, "local_size": 8}),
 }
+DROPOUT = {"embed_dim": 24, "depth": 2, "drop_path_rate": 0.3, "proj_drop_rate": 0.1, "attn_drop_rate": 0.1}
 CONVNET = {"widths": [8, 16], "strides": [2, 2]}
 
 
@@ -21,15 +24,18 @@ def settings_for(case, shapes):
     "Five steps over two epochs, with a batch that three ranks cannot share evenly."
     method, args = CASES[case]
     optimiser = {"optimizer": "muon", "lr": 0.002} if case == "muon" else {"optimizer": "sgd", "lr": 0.02}
-    is_transformer = find_method(method).default_trunk("quick", 16)
+    if case == "dropout":
+        trunk = {"trunk": "vit_tiny_patch16_224", "trunk_args": DROPOUT}
+    elif find_method(method).default_trunk("quick", 16):
+        trunk = {"trunk_args": {"embed_dim": 24, "depth": 1}}
+    else:
+        trunk = {"trunk_args": CONVNET | {"neck": [16, 8] if case == "muon" else []}}
     return {
         "data": str(shapes),
         "method": method,
         "preset": "quick",
         "method_args": args,
-        "trunk_args": {"embed_dim": 24, "depth": 1}
-        if is_transformer
-        else CONVNET | {"neck": [16, 8] * (case == "muon")},
+        **trunk,
         "image_size": 16,
         "batch_size": 20,
         "steps": 5,
@@ -59,10 +65,11 @@ def runs(shapes, tmp_path_factory):
 
     def train_all(ranks):
         for method, settings in every.items():
-            sslnb.train(**settings, out=root / f"{method}-{ranks}", callbacks=[FirstGradient()])
+            sslnb.train(**settings, out=root / f"{method}-{ranks}", callbacks=[Smooth(), FirstGradient()])
             for status in ("stopped", "finished"):
                 assert (
-                    sslnb.train(**settings, out=root / f"{method}-{ranks}-resumed", callbacks=[Stop()]).status == status
+                    sslnb.train(**settings, out=root / f"{method}-{ranks}-resumed", callbacks=[Smooth(), Stop()]).status
+                    == status
                 )
 
     train_all(1)
@@ -79,11 +86,11 @@ def test_ranks_give_the_same_gradient_and_losses(runs, method, ranks):
     expected, found = (torch.load(run.path / "gradient.pt") for run in (one, many))
     assert expected.norm() > 0 and (found - expected).norm() < 1e-4 * expected.norm()
     assert len(one.metrics) == 5
-    assert [row["loss"] for row in many.metrics] == pytest.approx([row["loss"] for row in one.metrics], abs=1e-3)
+    assert [row["loss"] for row in many.metrics] == pytest.approx([row["loss"] for row in one.metrics], abs=1e-4)
     for name in ("eval_loss", "effective_rank", "knn_top1"):
         assert many.metrics[-1][name] == pytest.approx(one.metrics[-1][name], rel=1e-3)
     # Teachers, centres and queues too.
-    torch.testing.assert_close(many.checkpoint()["model"], one.checkpoint()["model"], rtol=1e-3, atol=1e-3)
+    torch.testing.assert_close(many.checkpoint()["model"], one.checkpoint()["model"], rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])

@@ -17,11 +17,9 @@ from processes import ROOT, assert_same_run, script, started, step_of, wait_for
 
 import sslnb
 from sslnb.runtime import agent
-from sslnb.runtime.collectives import share_statistics, synchronise_batch_norm
+from sslnb.runtime.collectives import synchronise_batch_norm
 from sslnb.runtime.launcher import RankError
-from sslnb.runtime.ranks import current_world, enter_world
-from sslnb.runtime.rendezvous import Place
-from sslnb.settings import Compute
+from sslnb.runtime.ranks import current_world
 
 pytestmark = pytest.mark.slow
 
@@ -204,21 +202,3 @@ def test_launches_twice_after_the_kernel_has_touched_cuda():
     gpus = torch.cuda.device_count()
     for _ in range(2):
         assert sslnb.launch(work, gpus=gpus, in_process=False) == [("nccl", gpus)] * gpus
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_our_batch_norm_in_a_group_of_one_is_torchs(device, dtype):
-    x, upstream = torch.randn(2, 8, 3, 5, 5, generator=torch.Generator().manual_seed(0)).to(device, dtype)
-    x = x.contiguous(memory_format=torch.channels_last).requires_grad_()
-
-    def outcome(shared):
-        norm = torch.nn.BatchNorm2d(3).to(device)
-        if shared:
-            share_statistics(norm, None)
-        y = norm(x)
-        return y, *torch.autograd.grad(y, [x, *norm.parameters()], upstream), norm.running_var
-
-    tolerance = 1e-4 if dtype == torch.float32 else 0.05
-    with enter_world(Compute(device=device), Place("test", 0, 1, 0)):
-        torch.testing.assert_close(outcome(True), outcome(False), atol=tolerance, rtol=tolerance)

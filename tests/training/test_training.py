@@ -434,11 +434,11 @@ def test_the_kernel_stays_clean(tiny, monkeypatch):
 
     monkeypatch.setenv("MY_TOKEN", "hunter2")
     module = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Dropout(0.1))
-    before, weight = state(), module[0].weight.clone()
+    before, weight, threads = state(), module[0].weight.clone(), set(threading.enumerate())
     settings = tiny | {"trunk": module, "trunk_args": {}, "collate": torch.utils.data.default_collate}
     run = sslnb.train(**settings, deterministic=True, workers=1)
     assert state() == before and torch.equal(module[0].weight, weight)
-    assert not [thread for thread in threading.enumerate() if "follow" in thread.name]
+    assert set(threading.enumerate()) <= threads
     files = [path for path in run.path.rglob("*") if path.is_file()]
     assert not any(b"hunter2" in path.read_bytes() for path in files)
     assert all(json.loads(path.read_text())["format"] == 1 for path in files if path.suffix == ".json")
@@ -449,15 +449,3 @@ def test_multi_crop_on_timm_trunks_with_the_small_stem(tiny, trunk):
     settings = tiny | {"trunk": trunk, "trunk_args": {}, "preset": None, "image_size": 32, "batch_size": 4, "steps": 1}
     run = sslnb.train(**settings, method="swav", eval_every=0)
     assert np.isfinite(run.metrics[0]["loss"]) and run.checkpoint()["trunk_spec"]["stem"] == "small"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings", [{"precision": "fp32"}, {"precision": "auto"}, {"precision": "fp16"}, {"in_process": False}]
-)
-@pytest.mark.parametrize("neck", [[], [16, 8]])
-def test_a_gpu_gives_the_cpus_first_loss(tiny, tmp_path, settings, neck):
-    tiny["trunk_args"]["neck"] = neck  # with one, the optimiser is Muon
-    on_gpu = sslnb.train(**tiny | settings | {"device": "cuda", "out": tmp_path / "gpu"}, deterministic=True)
-    assert on_gpu.status == "finished"
-    assert on_gpu.metrics[0]["loss"] == pytest.approx(sslnb.train(**tiny).metrics[0]["loss"], rel=0.02)

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...runtime.collectives import gather
+from ...runtime.collectives import gather, sum_rows
 from ...runtime.device import device_of
 from ...runtime.ranks import World
 
@@ -39,11 +39,11 @@ class View:
         if not 0 < self.scale[0] <= self.scale[1] <= 1:
             raise ValueError(f"A crop's scale is a share of the area, but this one runs over {self.scale}.")
 
-# %% ../../../nbs/lib/data/loading/batch.ipynb #095e3f5d
+# %% ../../../nbs/lib/data/loading/batch.ipynb #7a70dad2
 class Stream(IntEnum):
     "Independent uses of randomness."
 
-    ORDER, CROP, COLOUR, METHOD, TRANSFORM, SUBSTITUTE, TORCH = range(7)
+    ORDER, CROP, COLOUR, METHOD, TRANSFORM, SUBSTITUTE, TORCH, DROPOUT = range(8)
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def exactly_once(rows: slice, batch_size: int) -> list[range]:
     "`rows`, such as a rank's share of a data set, in batches."
     return [range(start, min(start + batch_size, rows.stop)) for start in range(rows.start, rows.stop, batch_size)]
 
-# %% ../../../nbs/lib/data/loading/batch.ipynb #670f76f5
+# %% ../../../nbs/lib/data/loading/batch.ipynb #743e1df8
 @dataclass
 class Batch:
     "This rank's images for one pass."
@@ -125,6 +125,10 @@ class Batch:
     def gather(self, x: Tensor) -> Tensor:
         "From a row for each of this rank's images to a row for each of all ranks'. Gradients flow back."
         return gather(x, self.rows, self.total)
+
+    def mean(self, x: Tensor) -> Tensor:
+        "`gather(x).mean(0)`, for the cost of exchanging a single row."
+        return sum_rows(x, self.total) / self.total
 
     def noise(self, *shape: int) -> Tensor:
         "Uniform numbers (n, *shape) for masks and the like. Unlike `torch.rand`'s, they do not depend on the ranks."

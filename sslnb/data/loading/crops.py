@@ -9,6 +9,7 @@ __all__ = ['CROP_DRAWS', 'crop_boxes', 'cut', 'cut_batch', 'centre', 'OwnViews',
 # %% ../../../nbs/lib/data/loading/crops.ipynb #70a3093d
 import math
 from collections.abc import Callable, Sequence
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -142,6 +143,14 @@ def labels_of(images: Images) -> np.ndarray:
     return np.full(len(images), -1) if images.labels is None else images.labels
 
 # %% ../../../nbs/lib/data/loading/crops.ipynb #d3bd12f3
+def _collate(samples: list[dict[str, Any]]) -> dict[str, Any]:
+    "`samples` as a batch, with each run of views of one shape in one tensor, view after view."
+    by_view = zip(*(sample["views"] for sample in samples), strict=True)
+    runs = [list(chain.from_iterable(run)) for _, run in groupby(by_view, key=lambda crops: crops[0].shape)]
+    numbers = {name: torch.tensor([sample[name] for sample in samples]) for name in ("label", "index")}
+    return {"views": [default_collate(crops) for crops in runs], **numbers}
+
+
 class WorkerCutter:
     "Decodes, or reads the cache, and cuts uint8 views. Nothing else is done on the host."
 
@@ -164,9 +173,11 @@ class WorkerCutter:
             shapes = {tuple(tuple(view.shape) for view in sample["views"]) for sample in samples}
             if len(shapes) > 1 and self.collate is None:
                 raise ValueError("transform returns views of different sizes. End it with a crop or a resize.")
-            batch = (self.collate or default_collate)(samples)
+            batch = self.collate(samples) if self.collate else _collate(samples)
         if not (isinstance(batch, dict) and batch.keys() >= samples[0].keys()):
             raise ValueError("collate must return a dict with views, label and index, as default_collate does.")
+        if self.collate:
+            batch["views"] = [torch.cat(list(run)) for _, run in groupby(batch["views"], key=lambda view: view.shape)]
         return batch | {"draw": draw, "skipped": dict(list(self.source.skipped.items())[known:])}
 
     def _samples(self, draw: Draw) -> list[dict[str, Any]]:
@@ -204,6 +215,9 @@ class ResidentCutter:
         self, found: list[tuple[int, np.ndarray]], images: Images, views: Sequence[View], device: Device
     ) -> None:
         self.views, self.device = views, device
+        # A GPU cuts the views of one size together, to save operators. A CPU would only pay for the larger copy.
+        runs = groupby(range(len(views)), key=lambda place: views[place].size if device.is_gpu else place)
+        self.runs = [list(run) for _, run in runs]
         self.shapes = np.array([pixels.shape[:2] for _, pixels in found])
         padded = np.zeros((len(found), 3, *self.shapes.max(0)), np.uint8)
         for slot, (_, pixels) in zip(padded, found, strict=True):
@@ -215,10 +229,13 @@ class ResidentCutter:
 
     def __call__(self, draw: Draw) -> dict[str, Any]:
         uniform = draw.uniform(Stream.CROP, len(self.views), CROP_DRAWS)
-        boxes = self.device.upload(crop_boxes(uniform, self.shapes[draw.indices], self.views))
-        rows = self.device.upload(draw.indices)
-        images = self.pixels.index_select(0, rows).float()
-        views = [cut_batch(images, boxes[:, i], view.size).permute(0, 2, 3, 1) for i, view in enumerate(self.views)]
+        boxes = crop_boxes(uniform, self.shapes[draw.indices], self.views).swapaxes(0, 1)
+        rows, every_box = self.device.upload_together([draw.indices, boxes])
+        images, views = self.pixels.index_select(0, rows).float(), []
+        for run in self.runs:
+            repeated = images if len(run) == 1 else images.repeat(len(run), 1, 1, 1)
+            crops = cut_batch(repeated, every_box[run[0] : run[-1] + 1].flatten(0, 1), self.views[run[0]].size)
+            views.append(crops.permute(0, 2, 3, 1))
         return {"views": views, "label": self.labels[rows], "index": self.indices[rows], "draw": draw, "skipped": {}}
 
 

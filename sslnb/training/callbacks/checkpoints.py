@@ -11,6 +11,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +30,10 @@ from sslnb.results.run import (
 )
 from ...settings import Settings
 from .base import Callback
+from ..optimisers import load_optimiser
 from ..trainer import DIVERGED, Trainer
 
-# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #c2d08d4d
+# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #ce8403d7
 log = logging.getLogger("sslnb")
 
 
@@ -74,7 +76,8 @@ class Checkpoints(Callback):
 
     def on_step_end(self, trainer: Trainer) -> None:
         every = trainer.settings.checkpoint_every
-        if trainer.step % every == 0 if every else time.monotonic() - self.saved_at > 600:
+        is_due = trainer.step % every == 0 if every else time.monotonic() - self.saved_at > 600
+        if is_due:
             trainer.request("checkpoint")
 
     def on_checkpoint(self, trainer: Trainer) -> None:
@@ -83,8 +86,6 @@ class Checkpoints(Callback):
             state = model_state(trainer) | {
                 "optimiser": trainer.optimiser.state_dict(),
                 "scaler": trainer.scaler.state_dict(),
-            }
-            state |= {
                 "callbacks": _callback_states(trainer),
                 "meters": trainer.meters.totals,
                 "finished": trainer.finished,
@@ -95,7 +96,7 @@ class Checkpoints(Callback):
             log.info(f"Saved step {trainer.step}.")
         self.saved_at = time.monotonic()
 
-# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #5f04f524
+# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #52ade087
 def newest_intact(folder: Path) -> int | None:
     "The step to resume from, if any. For the process that holds `folder`."
     remove_partial_files(folder / "checkpoints")
@@ -107,6 +108,17 @@ def newest_intact(folder: Path) -> int | None:
     return None
 
 
+def _rehearse(trainer: Trainer) -> None:
+    """A pass whose result is thrown away, to come before loading a checkpoint.
+
+    DDP regroups its buckets after its first pass. With three or more ranks that changes the order of a sum,
+    and so the last bit of the weights."""
+    with closing(trainer.loader.batches(trainer.plan.sampler(trainer.world), workers=0)) as batches:
+        trainer.backward(next(batches))
+    trainer.optimiser.zero_grad()
+    trainer.method.logged.clear()
+
+
 def resume(trainer: Trainer) -> None:
     "Put `trainer` where the newest intact checkpoint left off."
     folder, world = trainer.run.path, trainer.world
@@ -114,11 +126,11 @@ def resume(trainer: Trainer) -> None:
     if step is None:
         return
     if world.size > 2:
-        trainer.rehearse()
+        _rehearse(trainer)
     state = read_checkpoint(checkpoint_path(folder, step))
     trainer.step, trainer.finished, trainer.meters.totals = step, state["finished"], state["meters"]
     trainer.method.load_state_dict(state["model"])
-    trainer.optimiser.load_state_dict(state["optimiser"])
+    load_optimiser(trainer.optimiser, state["optimiser"])
     if state["scaler"]:
         trainer.scaler.load_state_dict(state["scaler"])
     for name, callback in _by_name(trainer.callbacks).items():
@@ -126,14 +138,14 @@ def resume(trainer: Trainer) -> None:
             callback.load_state_dict(state["callbacks"][name])
     log.info(f"Resumed from step {step}.")
 
-# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #26ea088f
+# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #ee39c6c4
 def monitored(settings: Settings, row: dict[str, float]) -> tuple[str, float] | None:
     "The watched metric's name and its value, signed so that more is better; None if `row` does not have it."
     for name in [settings.monitor] if settings.monitor else ["top1", "knn_top1", "effective_rank"]:
         if name in row:
-            is_cost = (
-                "loss" in name or "error" in name if settings.monitor_mode == "auto" else settings.monitor_mode == "min"
-            )
+            is_cost = "loss" in name or "error" in name
+            if settings.monitor_mode != "auto":
+                is_cost = settings.monitor_mode == "min"
             return name, -row[name] if is_cost else row[name]
     return None
 

@@ -25,7 +25,7 @@ from ...data.loading.batch import TrainSampler, exactly_once
 from ...data.loading.cache import Decoded, cached
 from ...data.loading.crops import labels_of
 from ...data.loading.loader import TrainLoader
-from ...extraction.inference import PlainBatch, plain_batches
+from ...extraction.inference import PlainBatch, infer, plain_batches
 from .base import Callback
 from ..plan import Plan
 from ..trainer import DIVERGED, Trainer
@@ -87,20 +87,20 @@ class _Encoder:
     def __call__(self, trainer: Trainer) -> Encoded:
         world, trunk = trainer.world, trainer.method.trained_trunk
         share = world.share(len(self.images))
-        size = max(16, trainer.batch_size // trainer.settings.accumulate // world.size)
+        size = max(16, trainer.settings.batch_size // trainer.settings.accumulate // world.size)
         batches: Iterable[PlainBatch] = self.kept or plain_batches(
             self._source(trainer), exactly_once(share, size), trunk.preprocessing, trainer.settings, world
         )
         if not self.kept and 3 * trunk.preprocessing.size**2 * (share.stop - share.start) <= _KEPT_BYTES:
             batches = self.kept = list(batches)
-        features, rows = [torch.zeros(0, trunk.dim, device=world.device.where)], [np.zeros(0, np.int64)]
-        for batch in batches:
+        features, rows = [np.zeros((0, trunk.dim), np.float32)], [np.zeros(0, np.int64)]
+        for batch, arrays in infer(
+            lambda x: {"output": trunk(x).float()}, batches, trunk.preprocessing, trainer.device
+        ):
             trainer.loader.skipped |= batch.skipped
-            if len(batch.rows):
-                with trainer.device.autocast():
-                    features.append(trunk(batch.normalised(trunk.preprocessing)).float())
-                rows.append(batch.rows)
-        parts = world.collect((torch.cat(features).cpu().numpy(), np.concatenate(rows)))
+            features += arrays.values()
+            rows.append(batch.rows)
+        parts = world.collect((np.concatenate(features), np.concatenate(rows)))
         every_feature, every_row = (np.concatenate(column) for column in zip(*parts, strict=True))
         paths = [self.images.paths[row] for row in every_row.tolist()]
         return Encoded(every_feature, labels_of(self.images)[every_row], paths)
@@ -118,13 +118,14 @@ class Evaluation(Callback):
     "Sets `trainer.evaluation` for the callbacks after it, and logs the metrics above."
 
     def __init__(self, plan: Plan) -> None:
-        self.queries, voters = choose_images(plan)
-        self.encode_queries, self.encode_voters = _Encoder(self.queries), voters and _Encoder(voters)
+        self.queries, self.voters = choose_images(plan)
+        self.encode_queries = _Encoder(self.queries)
+        self.encode_voters = None if self.voters is None else _Encoder(self.voters)
         self.loader: TrainLoader | None = None
-        forwards = len(self.queries) + len(voters or ()) + 2 * min(_LOSS_IMAGES, len(self.queries))
-        affordable = 10 * forwards // (6 * plan.record["settings"]["batch_size"])  # a step is 6 forwards an image
+        forwards = len(self.queries) + len(self.voters or ()) + 2 * min(_LOSS_IMAGES, len(self.queries))
+        affordable = 10 * forwards // (6 * plan.settings.batch_size)  # a step is 6 forwards an image
         asked = plan.settings.eval_every
-        self.every = max(10, plan.record["steps"] // 10, affordable) if asked is None else asked
+        self.every = max(10, plan.steps // 10, affordable) if asked is None else asked
 
     def on_run_start(self, trainer: Trainer) -> None:
         if trainer.step == 0 and 0 < self.every <= trainer.steps:
@@ -158,15 +159,13 @@ class Evaluation(Callback):
 
     def _log_loss(self, trainer: Trainer) -> None:
         world, method = trainer.world, trainer.method
-        size = min(len(self.queries), trainer.batch_size // trainer.settings.accumulate)
+        size = min(len(self.queries), trainer.settings.batch_size // trainer.settings.accumulate)
         if size < max(2, world.size):
             return
         images = self.queries.subset(slice(max(size, _LOSS_IMAGES)))
         if self.loader is None:
-            settings, prepared = (
-                trainer.settings.model_copy(update={"cache": False, "workers": 0}),
-                method.trunk.preprocessing,
-            )
+            settings = trainer.settings.model_copy(update={"cache": False, "workers": 0})
+            prepared = method.trunk.preprocessing
             self.loader = TrainLoader(images, method.views(), settings, world, prepared.mean, prepared.std)
         with closing(self.loader.batches(TrainSampler(len(images), size, len(images) // size, world))) as batches:
             for batch in batches:

@@ -21,18 +21,14 @@ from ...runtime.signals import stop_requested
 from .base import Callback
 from ..trainer import Trainer
 
-# %% ../../../nbs/lib/training/callbacks/reporting.ipynb #3c2914c4
+# %% ../../../nbs/lib/training/callbacks/reporting.ipynb #d474beb7
 log = logging.getLogger("sslnb")
 
 
 def _line(row: dict[str, Any]) -> bytes:
     "JSON has no infinity or NaN."
-    return (
-        json.dumps(
-            {name: value if value is None or math.isfinite(value) else None for name, value in row.items()}
-        ).encode()
-        + b"\n"
-    )
+    finite = {name: value if value is None or math.isfinite(value) else None for name, value in row.items()}
+    return json.dumps(finite).encode() + b"\n"
 
 
 def rewind_metrics(run: Run, step: int) -> None:
@@ -53,12 +49,12 @@ class Metrics(Callback):
         self.started = time.perf_counter()
 
     def on_step_end(self, trainer: Trainer) -> None:
-        is_due, device = trainer.step % trainer.settings.log_every == 0, trainer.world.device
+        is_due, device = trainer.step % trainer.settings.log_every == 0, trainer.device
         if is_due:
             trainer.request("log")
             device.wait()  # the row is about to wait for it anyway, and that time belongs to its steps
         seconds = time.perf_counter() - self.started
-        trainer.log(seconds, images_per_s=trainer.batch_size / seconds, data_wait=trainer.waited / seconds)
+        trainer.log(seconds, images_per_s=trainer.settings.batch_size / seconds, data_wait=trainer.waited / seconds)
         if is_due or trainer.step == trainer.steps:
             trainer.log(peak_memory_gb=device.peak_bytes() / 1e9)
 
@@ -88,7 +84,9 @@ class TensorBoard(Callback):
     def on_run_start(self, trainer: Trainer) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        self.writer = SummaryWriter(trainer.run.path / "tensorboard", purge_step=trainer.step + bool(trainer.step))
+        self.writer = SummaryWriter(
+            trainer.run.path / "tensorboard", purge_step=trainer.step + 1 if trainer.step else 0
+        )
 
     def on_log(self, trainer: Trainer, row: dict[str, float]) -> None:
         for name in row.keys() - {"step"}:
