@@ -35,7 +35,9 @@ def test_interrupting_a_cell_saves_and_running_it_again_carries_on(tiny, tmp_pat
             run = sslnb.Run(tiny["out"])
             logged = run.metrics[-1]["step"]
             reply = client.get_shell_msg(timeout=120)
-            assert (reply["parent_header"]["msg_id"], reply["content"]["ename"]) == (request, "KeyboardInterrupt")
+            while reply["parent_header"]["msg_id"] != request:  # a slow kernel is asked many times whether it is ready
+                reply = client.get_shell_msg(timeout=120)
+            assert reply["content"]["ename"] == "KeyboardInterrupt"
             assert run.status == "stopped" and logged <= run.checkpoint()["step"] <= logged + 3
             assert not psutil.Process(manager.provisioner.pid).children()
         finish = f"assert sslnb.train(**{settings | {'callbacks': []}!r}).status == 'finished'"
