@@ -12,7 +12,8 @@ import fcntl
 import logging
 import os
 import socket
-import threading
+import subprocess
+import sys
 import time
 import warnings
 from collections.abc import Iterator, Sequence
@@ -49,8 +50,30 @@ def lock_or_explain(file: IO[bytes]) -> str | None:
         return f"{errno.errorcode[error.errno or errno.ENOLCK]}, {error.strerror}"
     return None
 
-# %% ../../nbs/lib/runtime/locks.ipynb #0e1b1023
+# %% ../../nbs/lib/runtime/locks.ipynb #25348773
 BEAT_S, DOUBT_S, EXPIRY_S = 1.0, 3.0, 30.0
+_HEARTBEAT = """
+import os, select, signal, sys
+
+signal.signal(signal.SIGINT, signal.SIG_IGN)
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+file = os.open(sys.argv[1], os.O_RDONLY)
+while not select.select([sys.stdin], [], [], float(sys.argv[2]))[0]:
+    try:
+        os.utime(file)
+    except OSError:
+        pass  # the storage may be back by the next beat
+"""
+
+
+def _start_heartbeat(path: Path) -> subprocess.Popen[bytes]:
+    command = [sys.executable, "-S", "-P", "-c", _HEARTBEAT, str(path), str(BEAT_S)]
+    quiet = subprocess.DEVNULL
+    return subprocess.Popen(
+        command, bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    )
+
+# %% ../../nbs/lib/runtime/locks.ipynb #0e1b1023
 _RELEASED = b"released\n"
 _held_files: set[IO[bytes]] = set()
 
@@ -78,14 +101,10 @@ class Lease:
             self._file.write(b"no lock\n")
         else:
             self._file.write(_lock_scope(self._file))
-        self._released = threading.Event()
-        self._heart = threading.Thread(target=self._beat, name="sslnb heartbeat", daemon=True)
-        self._heart.start()
-
-    def _beat(self) -> None:
-        while not self._released.wait(BEAT_S):
-            with suppress(OSError):  # the storage may be back by the next beat
-                os.utime(self._file.fileno())
+        self._heartbeat = _start_heartbeat(folder / str(number))
+        assert self._heartbeat.stdin is not None
+        self._pipe = self._heartbeat.stdin
+        _held_files.add(self._pipe)
 
     def publish(self, note: str) -> None:
         "Leave a line for `read_note`."
@@ -99,9 +118,9 @@ class Lease:
     def release(self) -> None:
         if self._file.closed:  # in a forked child
             return
-        self._released.set()
-        self._heart.join()
-        _held_files.remove(self._file)
+        _held_files.difference_update([self._file, self._pipe])
+        with self._heartbeat:  # which closes the pipe, and waits
+            self._heartbeat.kill()
         with suppress(OSError), self._file:  # a lease that cannot be marked will expire
             os.pwrite(self._file.fileno(), _RELEASED, 0)
 

@@ -4,14 +4,14 @@ import errno
 import fcntl
 import os
 import shutil
-import signal
 import sys
 import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
+import psutil
 import pytest
 from processes import machine, python, script, started, wait_for
 
@@ -28,7 +28,7 @@ pytestmark = [
 ]
 RECORD = {"settings": {"method_args": {}}, "contents": {}}
 WRITER = """
-    import os, time
+    import ctypes, os, time
     from pathlib import Path
     from sslnb.files import write_record
     from sslnb.runtime import locks
@@ -39,8 +39,10 @@ WRITER = """
             Path("forked").touch()
             time.sleep(600)
         Path("holding").touch()
+        if os.environ.get("BUSY"):
+            ctypes.PyDLL(None).sleep(600)  # in C, with the interpreter's lock held
         while not Path("write").exists():
-            sum(range(100_000))
+            time.sleep(0.02)
         write_record(Path.cwd() / "status.json", "status", {"status": "finished", "by": "the first writer"})
 """
 
@@ -53,7 +55,7 @@ def quick_expiry(monkeypatch):
 
 @contextmanager
 def writer(folder, **environment):
-    "A busy process that holds `folder` as a running run."
+    "A process that holds `folder` as a running run."
     write_record(folder / "run.json", "run", RECORD)
     with started(python(WRITER), folder, **environment) as holder:
         wait_for(lambda: (folder / "holding").exists() or holder.top.poll() is not None)
@@ -82,35 +84,39 @@ def test_a_holder_killed_here_is_dead_at_once_even_if_its_fork_lives(tmp_path, m
 
 def test_a_holder_suspended_here_keeps_its_claim(tmp_path, quick_expiry):
     with writer(tmp_path) as holder:
-        holder.top.send_signal(signal.SIGSTOP)
+        for process in holder.members():
+            process.suspend()
         os.utime(tmp_path / ".writer.lease/1", (0, 0))
         assert is_claimed(tmp_path, patient=True)
 
 
 @pytest.mark.parametrize("clock_ahead_s", [0, -86_400, 86_400])
-def test_a_holder_elsewhere_is_alive_until_it_is_killed_whatever_the_clocks_say(
+def test_a_busy_holder_elsewhere_is_alive_until_it_is_killed_whatever_the_clocks_say(
     tmp_path, quick_expiry, monkeypatch, clock_ahead_s
 ):
     real_time = time.time
     monkeypatch.setattr(time, "time", lambda: real_time() + clock_ahead_s)
-    with writer(tmp_path, **machine("far")) as holder:
+    with writer(tmp_path, BUSY="1", FORKS="1", **machine("far")) as holder:
         with (tmp_path / ".writer.lease/1").open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # its lock cannot be seen from here
         assert sslnb.Run(tmp_path).status == "running"
         for shared in (False, True):
             with pytest.raises(BusyError, match="Another job is writing"), ExitStack() as stack:
                 take_folder(tmp_path, RECORD, shared, stack)
-        kill(holder)
-    with pytest.raises(RuntimeError, match="were killed"):
-        sslnb.Run(tmp_path).wait(timeout_s=60)
+        kill(holder)  # its fork lives on
+        with pytest.raises(RuntimeError, match="were killed"):
+            sslnb.Run(tmp_path).wait(timeout_s=60)
 
 
 def test_a_holder_suspended_elsewhere_is_waited_out_and_writes_nothing_when_it_wakes(tmp_path, quick_expiry):
     with writer(tmp_path, **machine("far")) as holder, ExitStack() as stack:
-        holder.top.send_signal(signal.SIGSTOP)
+        for process in holder.members():
+            process.suspend()
         run, holds = take_folder(tmp_path, RECORD, shared=False, stack=stack)
         (tmp_path / "write").touch()
-        holder.top.send_signal(signal.SIGCONT)
+        for process in holder.members():
+            with suppress(psutil.NoSuchProcess):  # the holder has already ended its heartbeat
+                process.resume()
         assert holds and holder.top.wait(60) == 1 and "Another job took over" in holder.log.read_text()
         assert run.status == "running" and "by" not in read_record(tmp_path / "status.json", "status")
 
