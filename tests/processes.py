@@ -52,7 +52,8 @@ class Family:
 
     def __init__(self, command, cwd, **environment):
         self.mark, self.log = uuid.uuid4().hex, Path(cwd) / f"{uuid.uuid4().hex}.log"
-        paths = os.pathsep.join([str(ROOT / "tests"), os.environ.get("PYTHONPATH", "")])
+        test_file = ROOT / os.environ.get("PYTEST_CURRENT_TEST", "tests/conftest.py").partition("::")[0]
+        paths = os.pathsep.join([str(ROOT / "tests"), str(test_file.parent), os.environ.get("PYTHONPATH", "")])
         environment = os.environ | {"SSLNB_TEST_MARK": self.mark, "PYTHONPATH": paths} | environment
         with self.log.open("wb") as log:
             self.top = subprocess.Popen(command, cwd=cwd, env=environment, stdout=log, stderr=log)
