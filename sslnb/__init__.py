@@ -43,7 +43,7 @@ _HOMES = {
     "Images": "data.images",
     "launch": "runtime.launcher",
     "Method": "methods.base",
-    "Callback": "training.callbacks.base",
+    "Callback": "training.callback",
     "load_model": "api.models",
     "benchmark_data": "api.benchmark",
     "sample_folder": "data.sources",

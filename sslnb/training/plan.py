@@ -35,7 +35,7 @@ from ..runtime.collectives import sharing_groups
 from ..runtime.ranks import World
 from ..runtime.seeding import generators_kept, seed_generators
 from ..settings import FREE_TO_CHANGE, Settings, Settled
-from .callbacks.base import Callback, as_callback
+from .callback import Callback, as_callback
 from sslnb.training.presets import (
     choose,
     count_steps,

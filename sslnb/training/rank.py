@@ -23,7 +23,7 @@ from ..runtime.device import batch_fits
 from ..runtime.locks import claim
 from ..runtime.ranks import World, current_world
 from ..runtime.seeding import generators_kept
-from .callbacks.base import Callback
+from .callback import Callback
 from .callbacks.checkpoints import BestCheckpoint, Checkpoints, EarlyStopping, resume
 from .callbacks.evaluation import Evaluation, OnlineProbe
 from .callbacks.reporting import Metrics, Progress, Skipped, TensorBoard, is_asked_to_stop

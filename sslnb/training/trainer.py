@@ -31,7 +31,7 @@ from ..runtime.device import Device
 from ..runtime.ranks import World
 from ..runtime.seeding import seed_generators
 from ..settings import Settled
-from .callbacks.base import Callback
+from .callback import Callback
 from .dropout import Masks
 from .meters import Meters
 from .optimisers import make_optimiser, rate_factor

@@ -29,7 +29,7 @@ from sslnb.results.run import (
     write_checkpoint,
 )
 from ...settings import Settings
-from .base import Callback
+from ..callback import Callback
 from ..optimisers import load_optimiser
 from ..trainer import DIVERGED, Trainer
 

@@ -26,7 +26,7 @@ from ...data.loading.cache import Decoded, cached
 from ...data.loading.crops import labels_of
 from ...data.loading.loader import TrainLoader
 from ...extraction.inference import PlainBatch, infer, plain_batches
-from .base import Callback
+from ..callback import Callback
 from ..plan import Plan
 from ..trainer import DIVERGED, Trainer
 

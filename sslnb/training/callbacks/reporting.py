@@ -18,7 +18,7 @@ from ...files import atomic_write
 from ...results.run import Run
 from ...results.status import Status
 from ...runtime.signals import stop_requested
-from .base import Callback
+from ..callback import Callback
 from ..trainer import Trainer
 
 # %% ../../../nbs/lib/training/callbacks/reporting.ipynb #d474beb7
