@@ -25,8 +25,9 @@ trap requeue USR1
 # One papermill on each machine, which starts that machine's ranks. Slurm 22.05 to 23.02 does not pass --cpus-per-task on
 # to srun. --kill-on-bad-exit ends every machine's task when one fails, so that the others do not sit idle. When the job is
 # preempted, Slurm sends SIGTERM and kills whatever outlives a task, so each task lingers while the ranks save.
+# join=False keeps even a machine's only rank out of the notebook's kernel, which ends as soon as papermill does.
 srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 bash -c '
   trap "sleep 25" TERM
-  papermill train.ipynb "$OUT/machine-$SLURM_PROCID.ipynb" -p out "$OUT" -p nodes "$SLURM_JOB_NUM_NODES" "$@"
+  papermill train.ipynb "$OUT/machine-$SLURM_PROCID.ipynb" -p out "$OUT" -p nodes "$SLURM_JOB_NUM_NODES" -p join False "$@"
   exit $?' task "$@" &
 wait $!

@@ -175,7 +175,7 @@ def test_the_sbatch_example_saves_when_it_is_preempted(sbatch, tiny, tmp_path):
     run = sslnb.Run(tiny["out"])
     assert run.status == "stopped" and run.checkpoint()["step"] == run.metrics[-1]["step"] < 100
     assert (tmp_path / "options").read_text().split() == ["--cpus-per-task=64", "--kill-on-bad-exit=1"]
-    assert (tmp_path / "lingered").exists()
+    assert (tmp_path / "lingered").exists() and (run.path / "logs/agent.log").exists()
 
 
 def test_the_sbatch_example_saves_requeues_and_resumes(sbatch, tiny, tmp_path):
