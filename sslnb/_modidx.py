@@ -2676,6 +2676,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'sslnb/widgets/progress.py'),
                                         'sslnb.widgets.progress._LiveCurves.html': ( 'lib/widgets/progress.html#_livecurves.html',
                                                                                      'sslnb/widgets/progress.py'),
+                                        'sslnb.widgets.progress._Tqdm': ('lib/widgets/progress.html#_tqdm', 'sslnb/widgets/progress.py'),
                                         'sslnb.widgets.progress._notebook_bar': ( 'lib/widgets/progress.html#_notebook_bar',
                                                                                   'sslnb/widgets/progress.py'),
                                         'sslnb.widgets.progress._terminal_bar': ( 'lib/widgets/progress.html#_terminal_bar',

@@ -85,10 +85,14 @@ def _notebook_bar(folder: Path) -> Iterator[_Bar]:
             show(now=True)
 
 
+class _Tqdm(tqdm):
+    monitor_interval = 0  # or it starts a thread that outlives the bar
+
+
 @contextmanager
 def _terminal_bar() -> Iterator[_Bar]:
     interval = 0 if sys.stderr.isatty() else 60
-    with tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", mininterval=interval, miniters=0) as bar:
+    with _Tqdm(total=1, bar_format="{percentage:3.0f}%|{bar:20}| {desc}", mininterval=interval, miniters=0) as bar:
 
         def draw(done: float, text: str) -> None:
             bar.n = done

@@ -29,8 +29,8 @@ def test_it_trains_is_killed_resumes_and_finishes(photos, tmp_path):
 
     with started(command, tmp_path) as job:  # leaving the block kills every process
         wait_for(lambda: any(out.glob("checkpoints/step-*.pt")) or job.top.poll() is not None, seconds=400)
-    wait_for(lambda: not job.members())
-    assert sslnb.Run(out).status == "failed" and step_of(out) < 10
+    wait_for(lambda: sslnb.Run(out).status == "failed", seconds=20)
+    assert step_of(out) < 10
     with started(command, tmp_path) as job:
         job.succeeds()
 

@@ -14,7 +14,7 @@ import time
 from typing import Any
 
 from ...data.images import require_mostly_readable
-from ...files import atomic_write
+from ...files import atomic_write, check_write
 from ...results.run import Run
 from ...results.status import Status
 from ...runtime.signals import stop_requested
@@ -69,6 +69,7 @@ class Metrics(Callback):
                 "baseline", {name: value for name, value in json.loads(_line(row)).items() if name != "lr"}
             )
         elif trainer.world.rank == 0:
+            check_write(trainer.run.path / "metrics.jsonl")
             with (trainer.run.path / "metrics.jsonl").open("ab") as file:
                 file.write(_line(row))
 
