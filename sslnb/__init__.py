@@ -45,7 +45,7 @@ _HOMES = {
     "Method": "methods.base",
     "Callback": "training.callback",
     "load_model": "api.models",
-    "benchmark_data": "api.benchmark",
+    "benchmark_data": "api.train",
     "sample_folder": "data.sources",
     "explore": "api.explore",
     "watch": "api.explore",

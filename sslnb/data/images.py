@@ -16,9 +16,16 @@ from typing import Any, BinaryIO
 import numpy as np
 import PIL
 
-from .decoding.decoder import DECODER_VERSION, UnreadableImage, decode, reading
+from sslnb.data.decoding.decoder import (
+    DECODER_VERSION,
+    SampledRange,
+    UnreadableImage,
+    check_scale,
+    decode,
+    reading,
+    sample_rows,
+)
 from .decoding.pixels import ValueRange
-from .decoding.value_range import SampledRange, check_scale, sample_rows
 from .storage import Joined, Rows, Texts, digest, open_member, unique_names
 from ..figures.summary import class_counts, data_url, spread_rows, summary_html
 

@@ -21,19 +21,21 @@ from ..interop.checkpoints import Weights, implied_args, stem_padding
 from ..messages import unknown
 from sslnb.models.architectures import (
     any_size_args,
+    can_shrink_stem,
     check_trunk_name,
     is_factory,
     is_timm_name,
     neck_in,
     own_net,
     pretrained_net,
+    replace_batch_norm,
     reset_weights,
+    shrink_stem,
     small_patch_args,
     timm_net,
     timm_options,
 )
 from .layers import is_vit
-from .surgery import can_shrink_stem, replace_batch_norm, shrink_stem
 from .trunk import Preprocessing, Trunk
 from .weights import check_shapeless_settings, load_into, needs_small_stem, read_weights
 

@@ -27,9 +27,8 @@ from sslnb import Features
 from sslnb.analysis import chunks, neighbours, pca
 from sslnb.analysis.kmeans import fit_kmeans, lloyd
 from sslnb.analysis.knn import knn_accuracy
-from sslnb.analysis.logistic import Classifier
 from sslnb.analysis.neighbours import nearest
-from sslnb.analysis.probe import probe_accuracy
+from sslnb.analysis.probe import Classifier, probe_accuracy
 from sslnb.runtime.device import Device
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import sslnb
 from sslnb import Features
-from sslnb.analysis import chunks, kmeans, logistic
+from sslnb.analysis import chunks, kmeans, probe
 from sslnb.analysis.chunks import Rows
 from sslnb.analysis.knn import knn_accuracy
 from sslnb.analysis.neighbours import nearest
@@ -152,7 +152,7 @@ def test_a_step_of_the_probe_waits_twice():
         return (steepness * (point - 1) ** 2).sum() / 2, steepness * (point - 1), torch.clone
 
     with counting() as counts:
-        point = logistic.minimise(bowl, torch.zeros_like(steepness), 1e-9)
+        point = probe.minimise(bowl, torch.zeros_like(steepness), 1e-9)
     np.testing.assert_allclose(point.cpu(), 1, atol=1e-3)
     assert len(evaluations) > 15 and counts.waits.total() <= 2 * len(evaluations), counts.waits
 

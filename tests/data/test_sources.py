@@ -506,7 +506,7 @@ def test_a_result_is_not_taken_for_images(result, message):
 
 def test_opening_images_imports_neither_torch_nor_results():
     code = """
-import sys, sslnb.data.images, sslnb.data.sources, sslnb.data.decoding.decoder, sslnb.data.decoding.value_range
+import sys, sslnb.data.images, sslnb.data.sources, sslnb.data.decoding.decoder, sslnb.data.decoding.decoder
 sslnb.open_images(sslnb.sample_folder("photos")).read(0)
 print([name for name in ("torch", "sslnb.results") if name in sys.modules])
 """
