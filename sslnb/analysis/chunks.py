@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..runtime.device import Arguments, Device, Gpu, Returned, device_of, find_device, frees_memory
+from ..runtime.device import Arguments, Device, DoesNotFit, Gpu, Returned, device_of, find_device, frees_memory
 
 # %% ../../nbs/lib/analysis/chunks.ipynb #b41a59c0
 Array = np.ndarray | Tensor
@@ -68,7 +68,7 @@ def gives_memory_back(analysis: Callable[Arguments, Returned]) -> Callable[Argum
         try:
             return analysis(*args, **keywords)
         except torch.OutOfMemoryError as error:
-            raise MemoryError(
+            raise DoesNotFit(
                 "The GPU has too little free memory for this analysis. Free some, use device='cpu', or lower "
                 f"BLOCK_BYTES['cuda'] and RESIDENT_BYTES['cuda'] in sslnb.analysis.chunks. torch says: {error}"
             ) from error

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Arguments', 'Returned', 'cpu_has', 'environment_kept', 'Device', 'Gpu', 'count_gpus', 'find_device', 'device_of',
-           'batch_fits', 'frees_memory']
+           'DoesNotFit', 'batch_fits', 'frees_memory']
 
 # %% ../../nbs/lib/runtime/device.ipynb #fbb02802
 import ctypes
@@ -147,9 +147,18 @@ class Device:
             stack.enter_context(_memory_kept())
 
 # %% ../../nbs/lib/runtime/device.ipynb #19a45644
-def _set_for_now(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
+def _without_tf32(stack: ExitStack) -> None:
+    "torch has an older and a newer switch, and refuses to read the older one while they disagree. So both are set."
+    cudnn: Any = torch.backends.cudnn
+    for kind in (cudnn.conv, cudnn.rnn):
+        stack.callback(setattr, kind, "fp32_precision", kind.fp32_precision)
+    try:
+        allowed = cudnn.allow_tf32
+    except RuntimeError:  # the user has set only the newer one
+        allowed = True
+    stack.callback(setattr, cudnn, "allow_tf32", allowed)
+    cudnn.allow_tf32 = False
+    cudnn.conv.fp32_precision = "ieee"
 
 
 class Gpu(Device):
@@ -232,11 +241,12 @@ class Gpu(Device):
     def _tune(self, stack: ExitStack, deterministic: bool) -> None:
         stack.enter_context(torch.random.fork_rng([self.where]))
         stack.callback(self.release)  # for the ranks of the kernel's next job
-        _set_for_now(stack, torch.backends.cudnn, "benchmark", not deterministic)
+        stack.callback(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+        torch.backends.cudnn.benchmark = not deterministic
         if deterministic:
             os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         if self.precision == "fp32":  # cuDNN would otherwise convolve in TF32, with a 10-bit mantissa
-            _set_for_now(stack, torch.backends.cudnn.conv, "fp32_precision", "ieee")  # type: ignore[attr-defined]
+            _without_tf32(stack)
         torch.cuda.reset_peak_memory_stats(self.where)
 
 # %% ../../nbs/lib/runtime/device.ipynb #9858fc7f
@@ -269,17 +279,23 @@ def device_of(tensor: Tensor) -> Device:
     return Gpu(tensor.device) if tensor.is_cuda else Device(tensor.device)
 
 # %% ../../nbs/lib/runtime/device.ipynb #f5f4b8e5
+class DoesNotFit(MemoryError):
+    "Memory ran out, and the message says which and what to do."
+
+
 @contextmanager
 def batch_fits(batch_size: int | None, remedy: str) -> Iterator[None]:
     "Blame `batch_size` if the block runs out of memory."
     try:
         yield
+    except DoesNotFit:
+        raise
     except (RuntimeError, MemoryError) as error:
         is_gpu = isinstance(error, torch.OutOfMemoryError)
         if not (is_gpu or isinstance(error, MemoryError) or "can't allocate memory" in str(error)):
             raise
         where = "the GPU" if is_gpu else "this machine"
-        raise MemoryError(f"batch_size={batch_size} does not fit in the memory of {where}. {remedy}") from error
+        raise DoesNotFit(f"batch_size={batch_size} does not fit in the memory of {where}. {remedy}") from error
 
 
 Arguments = ParamSpec("Arguments")
@@ -297,6 +313,6 @@ def frees_memory(function: Callable[Arguments, Returned]) -> Callable[Arguments,
             message = str(error)
         gc.collect()
         torch.cuda.empty_cache()  # which does nothing if CUDA has not been started
-        raise MemoryError(message)
+        raise DoesNotFit(message)
 
     return call

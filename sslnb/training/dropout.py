@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.loading.batch import Draw, Stream
+from ..models.architectures import FunctionBlock
 from ..models.trunk import Trunk
 from ..runtime.overrides import Function, replace_within, restore
 
@@ -69,70 +71,82 @@ def _attention(
     return _dropout(keep, False, scores.softmax(-1), dropout_p) @ value
 
 
+def _multi_head_attention(keep: Keep) -> Function:
+    "The function behind `nn.MultiheadAttention`, rebound, because its inner calls cannot be seen from outside."
+    original = F.multi_head_attention_forward
+    names = {
+        "dropout": partial(_dropout, keep, False),
+        "scaled_dot_product_attention": partial(_attention, keep),
+        "has_torch_function": lambda tensors: False,
+    }
+    return FunctionType(original.__code__, original.__globals__ | names, argdefs=original.__defaults__)
+
+
 def _replacements(keep: Keep) -> dict[Function, Function]:
     replacements: dict[Function, Function] = {
         F.dropout: partial(_dropout, keep, False),
         F.scaled_dot_product_attention: partial(_attention, keep),
+        F.multi_head_attention_forward: _multi_head_attention(keep),
         Tensor.bernoulli_: partial(_bernoulli, keep),
     }
     return replacements | dict.fromkeys([F.dropout1d, F.dropout2d, F.dropout3d], partial(_dropout, keep, True))
+
+# %% ../../nbs/lib/training/dropout.ipynb #3765ffa1
+def _is_users(module: nn.Module) -> bool:
+    is_library = type(module).__module__.startswith(("torch.", "timm.", "torchvision.", "sslnb."))
+    return not is_library or isinstance(module, FunctionBlock)
+
+
+def _rates(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    "Where `module`'s chances of dropping something are kept. timm's attention reads its own from a layer."
+    owners = [module, *(child for name, child in module.named_children() if name == "attn_drop")]
+    return [
+        (owner, name)
+        for owner in owners
+        for name, value in vars(owner).items()
+        if (name == "p" or "drop" in name) and type(value) in (int, float)
+    ]
 
 # %% ../../nbs/lib/training/dropout.ipynb #fde9fa70
 class Masks:
     "Gives the random layers of `model` masks that follow the images. Run each training pass inside `drawing`."
 
     def __init__(self, model: nn.Module) -> None:
-        self.model = model
-        self.random_modules: set[nn.Module] | None = None  # known after the first pass
-        self.draw: Draw | None = None
+        self.trunks = [module for module in model.modules() if isinstance(module, Trunk)]
+        self.rates = [(module, *rate) for module in model.modules() for rate in _rates(module)]
+        self.unknown = {module for module in model.modules() if _is_users(module)}
+        if self.unknown:
+            self.unknown.add(model)
         self.trunk_rows: int | None = None  # of the input of the trunk that is running
         self.calls: dict[int, tuple[int, int | None]] = {}  # by ticket: the call's number in the pass, and `trunk_rows`
 
+    def random_modules(self) -> set[nn.Module]:
+        return self.unknown | {module for module, owner, name in self.rates if getattr(owner, name) > 0}
+
     @contextmanager
     def drawing(self, draw: Draw) -> Iterator[None]:
-        "A forward and a backward pass over `draw`'s images."
+        "A forward and a backward pass over `draw`'s images. Afterwards the model is as it was."
         with ExitStack() as stack:
-            if self.random_modules is None:
-                stack.enter_context(self._finding_random_modules())
-                stack.enter_context(self._counting_views())
-            elif self.random_modules:
-                stack.enter_context(self._counting_views())
-            self.draw, self.calls = draw, {}
-            stack.callback(setattr, self, "draw", None)
+            if modules := self.random_modules():
+                self.calls, replacements = {}, _replacements(partial(self._keep, draw))
+                for module in modules:
+                    replace_within(module, replacements)
+                    stack.callback(restore, module)
+                for trunk in self.trunks:
+                    stack.enter_context(trunk.register_forward_pre_hook(self._enter_trunk, with_kwargs=True))
+                    stack.enter_context(trunk.register_forward_hook(self._leave_trunk))
             yield
 
-    @contextmanager
-    def _finding_random_modules(self) -> Iterator[None]:
-        "Watch every module for one pass. Those that drew nothing then run at their full speed again."
-        self.random_modules = set()
-        for module in self.model.modules():
-            replace_within(module, _replacements(partial(self._keep, module)))
-        try:
-            yield
-        finally:
-            for module in set(self.model.modules()) - self.random_modules:
-                restore(module)
+    def _enter_trunk(self, trunk: nn.Module, args: tuple[Tensor, ...], keywords: dict[str, Tensor]) -> None:
+        self.trunk_rows = len(args[0] if args else keywords["x"])
 
-    @contextmanager
-    def _counting_views(self) -> Iterator[None]:
-        def enter(trunk: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            self.trunk_rows = len(inputs[0])
+    def _leave_trunk(self, *_: object) -> None:
+        self.trunk_rows = None
 
-        def leave(*_: object) -> None:
-            self.trunk_rows = None
-
-        with ExitStack() as hooks:
-            for trunk in (module for module in self.model.modules() if isinstance(module, Trunk)):
-                hooks.enter_context(trunk.register_forward_pre_hook(enter))
-                hooks.enter_context(trunk.register_forward_hook(leave))
-            yield
-
-    def _keep(self, module: nn.Module, shape: torch.Size, chance: float, device: torch.device) -> Tensor:
+    def _keep(self, draw: Draw, shape: torch.Size, chance: float, device: torch.device) -> Tensor:
         "Booleans of `shape` that are true with `chance`."
-        draw = self.draw
-        if draw is None or self.random_modules is None or not 0 < chance < 1:
-            return torch.rand(shape, device=device) < chance
-        self.random_modules.add(module)
+        if not 0 < chance < 1:
+            return torch.full(shape, chance >= 1, device=device)
         ticket = int(torch.randint(2**62, (), device="cpu"))
         number, trunk_rows = self.calls.setdefault(ticket, (len(self.calls), self.trunk_rows))
         seed = SeedSequence([draw.seed, int(Stream.DROPOUT), draw.step, draw.part, number]).generate_state(1)[0]

@@ -84,7 +84,8 @@ class Learner:
         _prepare(method, settings, world)
         self.optimiser = make_optimiser(method, settings, self.device.dtype)
         self.scaler = torch.amp.GradScaler(self.device.where.type, enabled=self.device.dtype == torch.float16)
-        self.objective, self.masks = Objective(method, self.device), Masks(method)
+        self.objective = Objective(method, self.device)
+        self.masks = Masks(self.objective)
         self.parallel = _data_parallel(self.objective) if world.size > 1 else None
         self.milliseconds: dict[str, float] = {}  # of each part of the step, with `profile`
 

@@ -52,13 +52,13 @@ def test_fp32_runs_and_keeps_the_users_choice_of_tf32(tiny, chosen, request):
 
     class Look(sslnb.Callback):
         def on_step_end(self, trainer):
-            seen.append(torch.backends.cudnn.conv.fp32_precision)
+            seen.append((torch.backends.cudnn.conv.fp32_precision, torch.backends.cudnn.allow_tf32))
 
     conv = torch.backends.cudnn.conv
     request.addfinalizer(partial(setattr, conv, "fp32_precision", conv.fp32_precision))
     conv.fp32_precision = chosen
     assert sslnb.train(**tiny | {"device": "cuda", "steps": 1}, callbacks=[Look()]).status == "finished"
-    assert seen == ["ieee"] and torch.backends.cudnn.conv.fp32_precision == chosen
+    assert seen == [("ieee", False)] and torch.backends.cudnn.conv.fp32_precision == chosen
 
 
 HELD = []
@@ -89,6 +89,16 @@ def test_after_running_out_of_memory_the_traceback_holds_no_tensor(tiny, job):
             sslnb.extract_features(Greedy, tiny["data"], image_size=16, batch_size=20, device="cuda")
     gc.collect()
     assert kept.value.__traceback__ and HELD and all(held() is None for held in HELD)
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_in_an_evaluation_is_not_blamed_on_the_host(tiny, monkeypatch):
+    def too_large(*args, **keywords):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("sslnb.analysis.knn.neighbour_votes", too_large)
+    with pytest.raises(MemoryError, match="The GPU has too little free memory for this analysis"):
+        sslnb.train(**tiny | {"device": "cuda", "steps": 1})
 
 
 def test_an_interrupt_inside_a_convolution_leaves_no_mode_behind(tiny):

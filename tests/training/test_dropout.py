@@ -8,7 +8,9 @@ import torchvision
 from torch import nn
 from torch.nn import functional as F
 
+import sslnb
 from sslnb.data.loading.batch import Draw
+from sslnb.methods.simclr import SimCLR
 from sslnb.models.build import build_trunk
 from sslnb.training.dropout import Masks
 
@@ -29,6 +31,7 @@ NETWORKS = {
     "functional": lambda: nn.Sequential(nn.Conv2d(3, 8, 3), Functional()),
     "torchvision": lambda: nn.Sequential(nn.Conv2d(3, 8, 3), torchvision.ops.StochasticDepth(0.5, "row")),
     "swin's windows": swin,
+    "torch's attention": lambda: torchvision.models.VisionTransformer(32, 16, 1, 2, 8, 8, attention_dropout=0.3),
 }
 
 
@@ -44,12 +47,10 @@ def test_ranks_drop_what_one_rank_would(name, segments):
     def outcome(rows, segments=0, step=0):
         trunk = build_trunk(net, image_size=32, stem="stock", checkpoint_segments=segments).train()
         masks = Masks(trunk)
-        for _ in range(2):  # the second pass runs with only the random layers watched
-            trunk.zero_grad()
-            torch.manual_seed(rows.start)
-            with masks.drawing(draw_of(rows, step=step)):
-                features = torch.cat([trunk(views[:2, rows].flatten(0, 1)), trunk(views[2, rows])])
-                features.pow(3).sum().backward()
+        torch.manual_seed(rows.start)
+        with masks.drawing(draw_of(rows, step=step)):
+            features = torch.cat([trunk(views[:2, rows].flatten(0, 1)), trunk(x=views[2, rows])])
+            features.pow(3).sum().backward()
         return features.detach().unflatten(0, (3, -1)), torch.cat([p.grad.flatten() for p in trunk.parameters()])
 
     features, gradient = outcome(slice(0, 5))
@@ -68,8 +69,30 @@ def test_masks_have_their_rate_and_are_independent():
         assert torch.stack([a.flatten(), b.flatten()]).corrcoef()[0, 1].abs() < 0.01
 
 
-def test_a_model_with_no_random_layer_is_left_as_it_was():
-    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0))
-    with Masks(model).drawing(draw_of(slice(0, 5))):
-        model(torch.ones(5, 2))
+def test_only_layers_that_may_draw_are_slowed_and_only_during_a_pass():
+    model = nn.Sequential(nn.Linear(2, 2), nn.Dropout(0.0))
+    masks = Masks(model)
+    assert masks.random_modules() == set()
+    model[1].p = 0.1  # as a schedule would
+    with masks.drawing(draw_of(slice(0, 5))):
+        assert ["forward" in vars(module) for module in model.modules()] == [False, False, True]
     assert not any("forward" in vars(module) for module in model.modules())
+
+
+@pytest.mark.slow
+def test_a_users_dropout_that_starts_late_resumes_and_ignores_the_ranks(tiny, tmp_path):
+    class Late(SimCLR):
+        def loss(self, outputs, batch):
+            self.made_late = nn.Identity()
+            return super().loss([F.dropout(z, 0.5 * batch.progress, self.training) for z in outputs], batch)
+
+    class Stop(sslnb.Callback):
+        def on_step_end(self, trainer):
+            if trainer.step == 2:
+                trainer.request("stop")
+
+    settings = tiny | {"method": Late, "optimizer": "sgd", "lr": 0.01, "steps": 4, "eval_every": 0}
+    whole = sslnb.train(**settings)
+    for gpus in (1, 2):
+        resumed = sslnb.train(**settings | {"out": tmp_path / "resumed"}, callbacks=[Stop()], gpus=gpus)
+    assert [row["loss"] for row in resumed.metrics] == pytest.approx([row["loss"] for row in whole.metrics], abs=1e-4)

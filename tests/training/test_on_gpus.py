@@ -20,8 +20,8 @@ CASES = {name: {"method": name} for name in METHODS} | {
     "mae": {"method": "mae", "trunk_args": VIT | {"img_size": 32, "patch_size": 4}, "deterministic": True},
     "dino-centre": {"method": "dino", "method_args": {"centring": "mean"}},
     "lars": {"optimizer": "lars", "lr": 0.5, "clip_grad": 1, "accumulate": 2},
-    "adamw": {"optimizer": "adamw", "lr": 1e-5},
-    "muon": {"optimizer": "muon", "lr": 1e-5, "trunk_args": CONVNET | {"neck": [16, 8]}},
+    "adamw": {"optimizer": "adamw", "lr": 1e-4},
+    "muon": {"optimizer": "muon", "lr": 1e-4, "trunk_args": CONVNET | {"neck": [16, 8]}},
     "streamed": {"method": "swav", "image_size": 72, "method_args": LOCAL_VIEWS, "workers": 1},
     "recomputed": {"checkpoint_segments": 2},
     "dropout": {
@@ -33,7 +33,8 @@ CASES = {name: {"method": name} for name in METHODS} | {
         "deterministic": True,
     },
 }
-REDUCED = {f"fp16-{name}": {"precision": "fp16", "optimizer": name} for name in ("sgd", "lars", "adamw", "muon")}
+RATES = {"sgd": 0.02, "lars": 0.5, "adamw": 1e-4, "muon": 1e-4}
+REDUCED = {f"fp16-{name}": {"precision": "fp16", "optimizer": name, "lr": lr} for name, lr in RATES.items()}
 REDUCED["bf16"] = {"precision": "auto"}
 DRAWN_ON_THE_DEVICE = ("lejepa", "dropout")  # a real GPU's generator gives other numbers than the CPU's
 
@@ -43,6 +44,13 @@ class Watch(sslnb.Callback):
 
     def __init__(self, action):
         self.action = action
+
+    def on_run_start(self, trainer):
+        if trainer.step == 0:
+            # The usual scale would overflow in most of five steps, and nothing would be learnt.
+            trainer.scaler = torch.amp.GradScaler("cuda", init_scale=64, enabled=trainer.scaler.is_enabled())
+            if trainer.world.rank == 0:
+                torch.save(trainer.method.state_dict(), trainer.run.path / "start.pt")
 
     def on_step_start(self, trainer):
         if trainer.step == 3:
@@ -81,6 +89,13 @@ def runs(shapes, tmp_path_factory):
     return lambda case, name: sslnb.Run(root / f"{case}-{name}")
 
 
+def learnt(run):
+    "How far the weight matrices have moved. Adam would turn the rounding errors of some biases into whole steps."
+    start, end = torch.load(run.path / "start.pt", "cpu"), run.checkpoint()["model"]
+    names = [name for name in start if name.endswith("weight") and start[name].ndim > 1]
+    return torch.cat([(end[name] - start[name]).flatten() for name in names])
+
+
 def losses(run):
     assert run.status == "finished" and [row["step"] for row in run.metrics] == [1, 5]
     return [row["loss"] for row in run.metrics]
@@ -94,15 +109,17 @@ def test_gpus_compute_what_one_cpu_does(runs, case, ranks):
     assert ("Resumed from step 1" in (found.path / "logs/rank-0.log").read_text()) == (ranks > 1)
     assert losses(found) == pytest.approx(losses(expected), rel=1e-4)
     assert found.metrics[-1]["eval_loss"] == pytest.approx(expected.metrics[-1]["eval_loss"], rel=1e-3)
-    torch.testing.assert_close(found.checkpoint()["model"], expected.checkpoint()["model"], rtol=1e-3, atol=2e-4)
+    assert (learnt(found) - learnt(expected)).norm() < 0.02 * learnt(expected).norm()
+    torch.testing.assert_close(found.checkpoint()["model"], expected.checkpoint()["model"], rtol=1e-3, atol=1e-3)
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("case", REDUCED)
-def test_reduced_precision_starts_at_the_cpus_loss(runs, case, ranks):
+def test_reduced_precision_learns_nearly_what_the_cpu_does(runs, case, ranks):
     found = runs(case, ranks)
     assert found.environment["precision"] == ("bfloat16" if case == "bf16" else "float16")
     assert losses(found)[0] == pytest.approx(losses(runs(case, "cpu"))[0], rel=0.02)
+    assert (learnt(found) - learnt(runs(case, "cpu"))).norm() < 0.2 * learnt(runs(case, "cpu")).norm()
     assert ("loss_scale" in found.metrics[-1]) == (case != "bf16")
 
 
