@@ -1,4 +1,4 @@
-"""The number of ranks changes the speed and not the result, and resuming changes nothing. For every method."""
+"""Any number of ranks does the same computation, and resuming changes nothing. For every method."""
 
 import pytest
 import torch
