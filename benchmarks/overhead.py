@@ -47,7 +47,7 @@ def main():
                 resident[trainer.step] = psutil.Process().memory_info().rss
 
     train(steps=steps, batch_size=16, image_size=16, eval_limit=500, callbacks=[Memory])
-    updates, saves = seconds_in(Trainer, "update"), seconds_in(Checkpoints, "on_checkpoint")
+    updates, saves = seconds_in(Trainer, "take_step"), seconds_in(Checkpoints, "on_checkpoint")
     train(steps=200, eval_every=0)
     logging = 1 - sum(end - start for start, end in updates) / (updates[-1][1] - updates[0][0])
     train(trunk="resnet50", steps=3, batch_size=4, checkpoint_every=1, eval_every=0)
