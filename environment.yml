@@ -17,10 +17,12 @@ dependencies:
   - jupyterlab>=4
   - matplotlib-base>=3.8.4
   - numpy>=2
+  - pandas>=2.2
   - papermill>=2.6
   - pillow>=11
   - platformdirs>=4
   - psutil>=6
+  - pyarrow>=17
   - pydantic>=2.9
   - pytorch>=2.9
   - pyyaml>=6

@@ -32,7 +32,7 @@ from sklearn.preprocessing import StandardScaler
 
 import sslnb
 from sslnb.analysis.neighbours import nearest, rough_dtype
-from sslnb.results.columns import match_labels
+from sslnb.data.tables.labels import match_labels
 from sslnb.runtime.device import Device, find_device
 
 OURS, PEERS = "sslnb", ("scikit-learn", "faiss")

@@ -60,7 +60,7 @@ def parts(table, cifar10, photos, toy):
         commands |= {
             "extraction": ["extraction.py", "speed", photos],
             "loading": ["loading.py", cifar10, photos],
-            "folders": ["open_folder.py"],
+            "opening": ["opening.py"],
             "overhead": ["overhead.py"],
             "widgets": ["widgets.py", photos],
         }

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FORMAT', 'guarding_writes', 'check_write', 'atomic_write', 'remove_partial_files', 'stamp', 'check_stamp',
-           'write_record', 'read_json', 'read_record']
+           'write_record', 'read_json', 'read_record', 'cache_folder']
 
-# %% ../nbs/lib/files.ipynb #c66314ee
+# %% ../nbs/lib/files.ipynb #b369d1db
 import json
 import os
 import uuid
@@ -14,6 +14,8 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+import platformdirs
 
 # %% ../nbs/lib/files.ipynb #09f15e64
 _guards: list[Callable[[Path], None]] = []
@@ -59,8 +61,8 @@ def remove_partial_files(folder: Path) -> None:
     for partial in folder.glob(".*.partial"):
         partial.unlink()
 
-# %% ../nbs/lib/files.ipynb #dd72a4a2
-FORMAT = 1
+# %% ../nbs/lib/files.ipynb #e252d73a
+FORMAT = 2
 
 
 def stamp(kind: str, record: Mapping[str, Any]) -> dict[str, Any]:
@@ -97,3 +99,8 @@ def read_json(path: str | Path) -> Any:
 def read_record(path: str | Path, kind: str) -> dict[str, Any]:
     "What `write_record` stored."
     return check_stamp(read_json(path), kind, path)
+
+# %% ../nbs/lib/files.ipynb #aba1e460
+def cache_folder(name: str) -> Path:
+    "A part of the cache, which is in $SSLNB_CACHE or the user's cache folder."
+    return Path(os.environ.get("SSLNB_CACHE") or platformdirs.user_cache_dir("sslnb")).expanduser() / name

@@ -50,7 +50,7 @@ Source = Annotated[Any, Structured, BeforeValidator(_path_text)]
 Several = Annotated[list[Any], BeforeValidator(as_list)]
 Options = Annotated[dict[str, Any], Structured]
 
-# %% ../nbs/lib/settings.ipynb #e22b4dcc
+# %% ../nbs/lib/settings.ipynb #0868bb5f
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -62,19 +62,25 @@ _ELSEWHERE = {  # what other libraries call our settings
 
 
 def _misnamed(what: str, name: str, valid: Collection[str]) -> str:
+    if name in ("label", "image", "root") and "data_args" in valid:
+        return f"There is no {what} {name!r}. Give it as data_args={{{name!r}: ...}}."
     if (ours := _ELSEWHERE.get(name)) in valid:
         return f"There is no {what} {name!r}. Did you mean {ours!r}?"
     return unknown(what, name, valid)
 
 
+def _means_default(name: str, value: Any) -> bool:
+    "papermill may pass None as a word. For images or results, a folder of that name comes first."
+    if not isinstance(value, str):
+        return value is None
+    is_folder = name in ("data", "val_data", "images", "features", "result") and os.path.lexists(value)
+    return value.lower() in ("none", "null") and not is_folder
+
+
 def validate(model: type[Model], values: Mapping[str, Any], what: str = "setting", nulls: bool = False) -> Model:
     "`values` as a `model`, or a ValueError that names each mistake. With `nulls`, None is a value."
     problems = [_misnamed(what, name, model.model_fields) for name in values if name not in model.model_fields]
-    given = {
-        name: value
-        for name, value in values.items()
-        if nulls or not (value is None or (isinstance(value, str) and value.lower() in ("none", "null")))
-    }
+    given = {name: value for name, value in values.items() if nulls or not _means_default(name, value)}
     try:
         if not problems:
             return model.model_validate(given)
@@ -97,7 +103,7 @@ class Group(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
-# %% ../nbs/lib/settings.ipynb #4c6a62b1
+# %% ../nbs/lib/settings.ipynb #c544aa6f
 class Compute(Group):
     gpus: Positive = 1
     "Ranks on this machine, one for each GPU. With no GPU at all they run on the CPU."
@@ -117,6 +123,9 @@ class Compute(Group):
     "Run a single rank in the calling process, so that %debug works. Otherwise it is a child process."
 
 
+_DATA_ARGS, _DATA_SETTINGS = ("label", "image", "root"), ("split", "limit", "seed", "relocate")
+
+
 class Reading(Compute):
     "What every job that feeds images to a model needs."
 
@@ -132,10 +141,24 @@ class Reading(Compute):
     "Side of the square that the model sees, in pixels."
     limit: Positive | None = None
     "Use only this many images: a seeded subset, balanced over the classes."
+    data_args: Options = {}
+    "More arguments for open_images, about data and val_data: label, image and root."
     relocate: Annotated[tuple[PathText, PathText], Structured] | None = None
     "[old, new]: a prefix to replace in the paths of a file list."
     seed: int = Field(default=0, ge=0, lt=2**32)
     "Decides every random choice."
+
+    @model_validator(mode="before")
+    @classmethod
+    def _sort_data_args(cls, values: Any) -> Any:
+        "Those of `open_images`' arguments that are settings themselves, such as `limit`, become those."
+        given = _structured(values.get("data_args", {}))
+        if not isinstance(given, Mapping):
+            return values
+        own = {name: value for name, value in given.items() if name in _DATA_SETTINGS and name in cls.model_fields}
+        if strangers := [name for name in given if name not in (*own, *_DATA_ARGS)]:
+            raise ValueError(f"data_args: {unknown('argument', strangers[0], _DATA_ARGS)}")
+        return {**values, **own, "data_args": {name: given[name] for name in given if name not in own}}
 
 # %% ../nbs/lib/settings.ipynb #40803cbf
 class Settings(Reading):
@@ -254,9 +277,19 @@ class Settled(Settings):
     def _one_rate(self) -> Self:
         return self  # `lr` has been worked out from `base_lr`
 
-# %% ../nbs/lib/settings.ipynb #4c1e8a99
+# %% ../nbs/lib/settings.ipynb #49476310
 FREE_TO_CHANGE = frozenset(Compute.model_fields) | {
-    *("out", "wait", "workers", "start_method", "cache", "relocate", "checkpoint_segments", "deterministic"),
+    *(
+        "out",
+        "wait",
+        "workers",
+        "start_method",
+        "cache",
+        "data_args",
+        "relocate",
+        "checkpoint_segments",
+        "deterministic",
+    ),
     *("monitor", "monitor_mode", "patience"),
     *("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "callbacks", "tensorboard", "profile"),
 }

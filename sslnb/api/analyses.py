@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['knn', 'linear_probe', 'low_shot', 'retrieval', 'rankme', 'kmeans', 'assign_clusters']
 
-# %% ../../nbs/lib/api/analyses.ipynb #bd4a74c8
+# %% ../../nbs/lib/api/analyses.ipynb #5d776a63
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,23 +15,49 @@ import numpy as np
 
 from ..analysis.chunks import DeviceName, Rows, gives_memory_back
 from ..analysis.kmeans import Assignment, assign, fit_kmeans
-from ..analysis.knn import knn_accuracy, retrieval_scores
+from ..analysis.knn import knn_accuracy, knn_accuracy_within, retrieval_scores
 from ..analysis.pca import fit_pca, project
 from ..analysis.probe import STRENGTHS, low_shot_accuracy, probe_accuracy
 from ..analysis.rank import rankme as effective_rank
+from ..data.overlap import shared_rows
+from ..data.tables.labels import match_labels
 from ..results.clusters import Clusters
-from ..results.columns import match_labels
 from ..results.features import Features, FeaturesLike
 from ..results.score import Score
 
-# %% ../../nbs/lib/api/analyses.ipynb #a7d959ef
+# %% ../../nbs/lib/api/analyses.ipynb #a833c8d9
+def _shared(features: Features, other: Features) -> np.ndarray:
+    "A mask of the rows of `features` whose image `other` has too."
+
+    def are_equal(rows: np.ndarray, others: np.ndarray) -> np.ndarray:
+        if features.array.shape[1:] != other.array.shape[1:]:
+            return np.zeros(len(rows), bool)
+        return (features.array[rows] == other.array[others]).reshape(len(rows), features.array[0].size).all(1)
+
+    if features is other:
+        return np.ones(len(features), bool)
+    return shared_rows(features.metadata, other.metadata, are_equal)
+
+
 class _Splits:
     "A training set and a test set, with the test labels in the training set's numbering."
 
-    def __init__(self, train: FeaturesLike, test: FeaturesLike) -> None:
+    def __init__(self, train: FeaturesLike, test: FeaturesLike, may_be_one_set: bool = False) -> None:
         self.train, self.test = Features.open(train), Features.open(test)
         self.known = self.train.require_labels("The training")
         self.truth = match_labels(self.test.require_labels("The test"), self.test.classes, self.train.classes)
+        shared = _shared(self.train, self.test) & (self.known >= 0)
+        self.shared, self.is_one_set = int(shared.sum()), bool(shared[self.known >= 0].all())
+        if self.is_one_set and not (may_be_one_set and _shared(self.test, self.train)[self.truth >= 0].all()):
+            raise ValueError(
+                "Every labelled training image is also among the test images, so none is left to learn from. "
+                "Split them first: train, test = features.hold_out(0.2)."
+            )
+        if not self.is_one_set:
+            self.known = np.where(shared, -1, self.known)
+        elif (digests := self.train.metadata.digests) is not None:  # or a copy would vote for its original
+            is_first = np.isin(np.arange(len(digests)), np.unique(digests, return_index=True)[1])
+            self.truth = self.known = np.where(is_first, self.known, -1)
 
     def arrays(self, layer: str | None) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         "Training features and labels, then test features and labels."
@@ -49,11 +75,12 @@ class _Splits:
             "test_images": len(truth),
             "classes": len(classes),
             **unseen_note,
+            **({"shared_images": self.shared} if self.shared else {}),
             "train_source": self.train.source,
             "test_source": self.test.source,
         }
 
-# %% ../../nbs/lib/api/analyses.ipynb #2765560d
+# %% ../../nbs/lib/api/analyses.ipynb #bbaae07c
 def knn(
     train: FeaturesLike,
     test: FeaturesLike,
@@ -63,10 +90,14 @@ def knn(
     device: DeviceName = "auto",
 ) -> Score:
     "Classify each test image by its `k` nearest training images, weighted by exp(cosine similarity / temperature)."
-    splits = _Splits(train, test)
-    k = min(int(k), int((splits.known >= 0).sum()))
+    splits = _Splits(train, test, may_be_one_set=True)
+    k = min(int(k), int((splits.known >= 0).sum()) - splits.is_one_set)
+    how = {"k": k, "temperature": temperature, "similarity": "cosine"}
+    if splits.is_one_set:
+        top1, top5 = knn_accuracy_within(splits.train[layer], splits.known, k, temperature, device)
+        return Score(top1, top5, splits.protocol("knn", layer, **how, leave_one_out=True))
     top1, top5 = knn_accuracy(*splits.arrays(layer), k, temperature, device)
-    return Score(top1, top5, splits.protocol("knn", layer, k=k, temperature=temperature, similarity="cosine"))
+    return Score(top1, top5, splits.protocol("knn", layer, **how))
 
 # %% ../../nbs/lib/api/analyses.ipynb #e99aed91
 def linear_probe(
@@ -115,17 +146,23 @@ def low_shot(
     protocol = splits.protocol("low_shot", layer, **how, top1_by_trial=results[:, 0].tolist())
     return Score(top1, top5, protocol, {"top1_std": top1_std, "top5_std": top5_std})
 
-# %% ../../nbs/lib/api/analyses.ipynb #abf4b85a
+# %% ../../nbs/lib/api/analyses.ipynb #70264eef
 def retrieval(
     queries: FeaturesLike, database: FeaturesLike | None = None, layer: str | None = None, device: DeviceName = "auto"
 ) -> Score:
     """Mean average precision, `.more["map"]`, of finding each query's class in `database` or the other queries.
 
     `top1` and `top5` are how often the first one and the first five hold an image of that class."""
-    splits = _Splits(queries if database is None else database, queries)
+    queries = Features.open(queries)
+    splits = _Splits(queries if database is None else database, queries, may_be_one_set=True)
     bank, known, asked, truth = splits.arrays(layer)
-    found = retrieval_scores(asked, truth, None if database is None else bank, known, device)
-    how = {"queries": found.queries, "leave_one_out": database is None, "similarity": "cosine"}
+    if splits.is_one_set:
+        found = retrieval_scores(bank, known, None, known, device)
+    else:
+        found = retrieval_scores(asked, truth, bank, known, device)
+    if database is None:
+        splits.shared = 0
+    how = {"queries": found.queries, "leave_one_out": splits.is_one_set, "similarity": "cosine"}
     return Score(found.top1, found.top5, splits.protocol("retrieval", layer, **how), {"map": found.map})
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['By', 'nearest_images', 'find_duplicates', 'find_leaks', 'rank_images', 'find_outliers', 'find_wrong_labels']
 
-# %% ../../nbs/lib/api/curate.ipynb #3ad395e9
+# %% ../../nbs/lib/api/curate.ipynb #5a2f6200
 import os
 from dataclasses import replace
 from typing import Literal
@@ -17,8 +17,8 @@ from ..analysis.curation import SIDE, best_matches, duplicate_groups, label_doub
 from ..analysis.neighbours import nearest
 from ..data.decoding.decoder import UnreadableImage
 from ..data.images import read_path
+from ..data.tables.paths import Paths
 from ..messages import unknown
-from ..results.columns import Paths
 from ..results.features import Features, FeaturesLike
 from ..results.findings import Findings
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_extraction', 'extract_features', 'extract_predictions', 'extract_clusters']
 
-# %% ../../nbs/lib/api/extract.ipynb #c26b59c0
+# %% ../../nbs/lib/api/extract.ipynb #27e568ff
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,10 @@ from typing import Any
 
 from .models import load_model, load_trunk
 from ..data.images import Images
-from ..data.sources import open_images, sample_folder
+from ..data.overlap import with_copies_held_out
+from ..data.sources import brief, limited, read_split, sample_folder
+from ..data.sources.arguments import SourceArgs
+from ..data.sources.detection import is_opened
 from ..extraction.extractors import HEADS, Classifier, Extractor, Prototypes
 from ..extraction.output import Target, describe_images
 from ..extraction.rank import extract_rank
@@ -57,30 +60,26 @@ def _forget_folder(result: Result) -> None:
     if isinstance(result, Clusters) and result.features is not None:
         result.features.path = result.features_path = None
 
-# %% ../../nbs/lib/api/extract.ipynb #01302938
+# %% ../../nbs/lib/api/extract.ipynb #c35c69e7
 def _open_split(asked: Extraction, split: str | None, extractor: Extractor) -> Images:
     data = sample_folder() if asked.data is None else asked.data
-    images = open_images(data, split, asked.limit, asked.seed, asked.relocate)
-    images = images.scaled_as_trained(extractor.trunk.value_range)
+    with SourceArgs.checked(**asked.data_args, relocate=asked.relocate) as args:
+        images = limited(read_split(data, split, args), asked.limit, asked.seed)
+    images = with_copies_held_out(images).scaled_as_trained(extractor.trunk.value_range)
     images.check()
     return images
 
 
-def _brief(text: str) -> str:
-    "`text`, which starts with a path or a name, without the working directory or the place of the bundled images."
-    return text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ").removeprefix(f"{Path.cwd()}{os.sep}")
-
-
 def _announce(target: Target, asked: Extraction) -> str:
     source, kind, folder = target.source, target.extractor.result.kind, os.path.relpath(target.folder)
-    line = f"{_brief(source['model'])} at {source['preprocessing']['size']} px: "
-    line += f"{source['images']:,} {'image' if source['images'] == 1 else 'images'} of {_brief(source['data'])}"
+    line = f"{brief(source['model'])} at {source['preprocessing']['size']} px: "
+    line += f"{source['images']:,} {'image' if source['images'] == 1 else 'images'} of {brief(source['data'])}"
     line += f", into {folder}." if asked.out else "."
-    if asked.split is None and source["data"].endswith("(train)") and not isinstance(asked.data, Images):
+    if asked.split is None and source["data"].endswith("(train)") and not is_opened(asked.data):
         line += " That is the training split; split='test', 'val' or 'all' takes others."
     if target.differences():
         line += f" The files have changed since the {kind} there were made, so those are renewed."
-    return line
+    return f"{line}\n{brief(target.images.summary())}"
 
 
 def _launch(targets: Sequence[Target], asked: Extraction, say: Callable[[str], None]) -> None:
@@ -125,7 +124,7 @@ def run_extraction(extractor: Extractor, model: str, asked: Extraction, where: s
     for result in results.values():
         if result.skipped:
             path, reason = next(iter(result.skipped.items()))
-            say(f"Unreadable images skipped: {len(result.skipped):,}, such as {_brief(path)} ({reason}). See .skipped.")
+            say(f"Unreadable images skipped: {len(result.skipped):,}, such as {brief(path)} ({reason}). See .skipped.")
         if asked.out is None:
             _forget_folder(result)
     return results if by_split else next(iter(results.values()))

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours', 'prepare', 'show_attention', 'show_patches']
 
-# %% ../../nbs/lib/api/show.ipynb #b369c1cd
+# %% ../../nbs/lib/api/show.ipynb #924690ab
 import os
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from typing import Any
@@ -39,11 +40,21 @@ def show_curves(*runs: RunLike | Iterable[RunLike]) -> Plot:
     names = [f"{name}   {note}" for name, note in zip(run_names(folders), notes, strict=True)]
     return plot_curves(panels([History(run).read() for run in opened]), names)
 
-# %% ../../nbs/lib/api/show.ipynb #f6504989
+# %% ../../nbs/lib/api/show.ipynb #a2347ae7
+def _stored_path(description: str | None) -> str | None:
+    "The path in a run's description of its data."
+    return description and re.sub(r" \((train|val|test)\)$", "", description)
+
+
 def _settings_of(run: Run) -> dict[str, Any]:
     stored = run.settings
     names = ("method", "method_args", "trunk", "trunk_args", "preset", "image_size", "transform", "seed", "relocate")
-    return {name: stored[name] for name in names} | {"data": stored["data"].removesuffix(" (train)")}
+    data = {"data": _stored_path(stored["data"]), "data_args": stored.get("data_args", {})}
+    return (
+        {name: stored[name] for name in names}
+        | data
+        | {"val_data": _stored_path(stored["val_data"]) if data["data_args"] else None}
+    )
 
 
 def _view_tile(view: Tensor) -> Tile:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'benchmark_data']
 
-# %% ../../nbs/lib/api/train.ipynb #49a45391
+# %% ../../nbs/lib/api/train.ipynb #4249777b
 import os
 import threading
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from ..data.sources import brief
 from ..identity import short_name
 from ..messages import without_credentials
 from ..results.run import Run
@@ -44,7 +45,7 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
         if not is_cancelled:
             raise
 
-# %% ../../nbs/lib/api/train.ipynb #5fe6d10f
+# %% ../../nbs/lib/api/train.ipynb #21a1764d
 def _announce(plan: Plan, run: Run, where: str) -> str:
     settings, stored = plan.settings, plan.record["settings"]
     trunk = short_name(stored["trunk"]) if isinstance(stored["trunk"], str) else "your blocks"
@@ -56,7 +57,7 @@ def _announce(plan: Plan, run: Run, where: str) -> str:
         text += f" Resuming from step {step:,}."
     if "no GPU" in where and settings.preset is None and stored["trunk"] != "convnet":
         text += "\nWithout a GPU this can take long. preset='quick' is made for a CPU."
-    return text
+    return f"{text}\n{brief(plan.opening)}"
 
 # %% ../../nbs/lib/api/train.ipynb #88dfff3f
 def _start_in_background(plan: Plan, run: Run, compute: Settings, holds_folder: bool, held: ExitStack) -> None:
@@ -106,7 +107,7 @@ def train(data: Any = None, **settings: Any) -> Run:
                 say(f"Stopped at step {status['step']:,}. To go on, run it again with out={os.path.relpath(folder)!r}.")
     return run
 
-# %% ../../nbs/lib/api/train.ipynb #5fe4d7d8
+# %% ../../nbs/lib/api/train.ipynb #9de820ae
 @frees_memory
 def benchmark_data(data: Any = None, **settings: Any) -> LoaderSpeed:
     "Time the loader that `train(data, **settings)` would use. It also takes `try_workers`, `rounds` and `round_s`."
@@ -115,6 +116,6 @@ def benchmark_data(data: Any = None, **settings: Any) -> LoaderSpeed:
     with environment_kept():
         plan = make_plan(asked, count_ranks(asked))
         if is_speaker(asked):
-            print(f"Timing on {where}.")
+            print(f"Timing on {where}.\n{brief(plan.images.summary())}")
         timed = run_on_ranks(time_plan, plan, asked.try_workers, asked.rounds, asked.round_s, compute=asked)
     return LoaderSpeed(**timed[0])

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Model', 'PlainBatch', 'plain_batches', 'infer', 'Prepared', 'infer_one']
 
-# %% ../../nbs/lib/extraction/inference.ipynb #c67eab2b
+# %% ../../nbs/lib/extraction/inference.ipynb #e111c314
+import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,11 +30,12 @@ from ..runtime.device import Device, cpu_has
 from ..runtime.ranks import World
 from ..settings import Reading
 
-# %% ../../nbs/lib/extraction/inference.ipynb #82de4ab3
+# %% ../../nbs/lib/extraction/inference.ipynb #df5e4d3d
 class PlainBatch(NamedTuple):
     pixels: Tensor  # uint8 (n, size, size, 3), on the rank's device
     rows: np.ndarray  # (n,), into the data set
     skipped: dict[str, str]
+    digests: np.ndarray  # (n,), of the pixels, by which results tell one image from another
 
 
 @dataclass
@@ -59,7 +61,8 @@ class _Centres:
                 else:
                     pixels[len(rows)] = found
                     rows.append(row)
-        return PlainBatch(torch.from_numpy(pixels[: len(rows)]), np.array(rows, np.int64), skipped)
+        digests = np.array([zlib.crc32(each) << 32 | zlib.adler32(each) for each in pixels[: len(rows)]], np.uint64)
+        return PlainBatch(torch.from_numpy(pixels[: len(rows)]), np.array(rows, np.int64), skipped, digests)
 
 
 def plain_batches(
@@ -73,6 +76,7 @@ def plain_batches(
     is_large_files = preprocessing.size > 64 and isinstance(images, Images) and images.cache_key
     in_threads = not workers and settings.workers is None and is_large_files
     threads = min(world.cores, torch.get_num_threads()) if in_threads else 1
+    images = images.without_columns() if isinstance(images, Images) else images
     centres = _Centres(images, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation, threads)
     return load(centres, batches, world, workers, settings.start_method)
 
@@ -100,7 +104,7 @@ def infer(
     if under_way:
         yield oldest()
 
-# %% ../../nbs/lib/extraction/inference.ipynb #3ae84b34
+# %% ../../nbs/lib/extraction/inference.ipynb #523bb263
 class Prepared:
     "`extractor`, which is changed in place, as a `Model` that is fast on `device`."
 
@@ -130,5 +134,5 @@ class Prepared:
 def infer_one(model: Model, pixels: np.ndarray, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
     "The outputs for one H×W×3 image, on the CPU and in fp32."
     crop = centre(pixels, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation)
-    batch = PlainBatch(torch.tensor(crop)[None], np.zeros(1, np.int64), {})
+    batch = PlainBatch(torch.tensor(crop)[None], np.zeros(1, np.int64), {}, np.zeros(1, np.uint64))
     return next(infer(model, [batch], preprocessing, Device(precision="fp32")))[1]

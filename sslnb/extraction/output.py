@@ -5,17 +5,15 @@
 # %% auto #0
 __all__ = ['PER_IMAGE', 'Piece', 'Parts', 'deal', 'describe_images', 'Target']
 
-# %% ../../nbs/lib/extraction/output.ipynb #8f974035
+# %% ../../nbs/lib/extraction/output.ipynb #f67d52d7
 import json
 import math
-import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, compress
 from pathlib import Path
 from typing import Any
 
@@ -24,21 +22,23 @@ import numpy as np
 from ..data.images import Images, require_mostly_readable
 from ..data.loading.batch import exactly_once
 from ..data.storage import digest
+from ..data.tables.paths import Paths
+from ..data.tables.table import Table
 from .extractors import Extractor
-from ..files import atomic_write, read_record, write_record
-from ..results.columns import Paths
+from ..files import FORMAT, atomic_write, read_record, write_record
 from ..results.result import Result
 from ..runtime.ranks import World
 
-# %% ../../nbs/lib/extraction/output.ipynb #8836b42a
+# %% ../../nbs/lib/extraction/output.ipynb #487b4cd0
 @dataclass
 class Piece:
-    "What came of the images in `span`: `arrays` for those at `rows`, and a reason for each path that was `skipped`."
+    "What came of the images in `span`: `arrays` and `digests` for those at `rows`, and why others were `skipped`."
 
     span: range
     rows: np.ndarray
     arrays: Mapping[str, np.ndarray]
     skipped: Mapping[str, str]
+    digests: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class Parts:
                 file,
                 *(np.concatenate([arrays[name] for arrays in filled]) for name in names),
                 rows=np.concatenate([piece.rows for piece in pieces]),
+                digests=np.concatenate([piece.digests for piece in pieces]),
                 about=json.dumps({"names": names, "skipped": skipped}),
             )
 
@@ -74,13 +75,14 @@ class Parts:
             with np.load(self.folder / f"{start}-{stop}.npz") as part:
                 yield part, json.loads(part["about"].item())
 
-    def outcome(self) -> tuple[np.ndarray, dict[str, str]]:
-        "A mask of the images that have a row, and the reasons for those that were skipped."
-        kept, skipped = np.zeros(self.total, bool), dict[str, str]()
+    def outcome(self) -> tuple[np.ndarray, np.ndarray, dict[str, str]]:
+        "The images that have a row, their digests, and the reasons for those that were skipped."
+        rows, digests, skipped = [], [], dict[str, str]()
         for part, about in self._opened():
-            kept[part["rows"]] = True
+            rows.append(part["rows"])
+            digests.append(part["digests"])
             skipped |= about["skipped"]
-        return kept, skipped
+        return np.concatenate(rows), np.concatenate(digests), skipped
 
     def blocks(self) -> Iterator[dict[str, np.ndarray]]:
         "The arrays of one part after another, in row order."
@@ -98,7 +100,7 @@ def deal(gaps: Sequence[slice], batch_size: int, world: World) -> list[range]:
     runs = world.size * max(1, math.ceil(len(batches) / (world.size * _RUN)))
     return [batch for i, batch in enumerate(batches) if i * runs // len(batches) % world.size == world.rank]
 
-# %% ../../nbs/lib/extraction/output.ipynb #f3ebd4f9
+# %% ../../nbs/lib/extraction/output.ipynb #5cccf2ca
 def describe_images(images: Images) -> dict[str, Any]:
     "The data's half of a `source`, from a fresh look at the files."
     images.refresh()
@@ -109,13 +111,6 @@ def describe_images(images: Images) -> dict[str, Any]:
 
 def _deciding(source: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in source.items() if name not in ("model", "data")}
-
-
-def _packed_in(file: Path, paths: Iterable[str]) -> Paths:
-    "`paths`, mapped from `file`. In memory, a million would outweigh all else that an extraction holds."
-    with file.open("wb") as text:
-        offsets = np.fromiter(accumulate((text.write(os.fsencode(path)) for path in paths), initial=0), np.int64)
-    return Paths(np.memmap(file, np.uint8, "r"), offsets)
 
 
 PER_IMAGE, _MARK = "per_image", ".source.json"
@@ -135,7 +130,8 @@ class Target:
 
     def __post_init__(self) -> None:
         self.source = json.loads(json.dumps(self.source))
-        self.key = digest(self.extractor.result.kind, _deciding(self.source), self.source["files"] or uuid.uuid4())
+        files = self.source["files"] or uuid.uuid4()
+        self.key = digest(FORMAT, self.extractor.result.kind, _deciding(self.source), files)
 
     @property
     def work(self) -> Path:
@@ -169,10 +165,23 @@ class Target:
         "Whether the folder holds this very result."
         return self.source["files"] is not None and self.differences() == []
 
+    def _table_of(self, rows: np.ndarray) -> Table:
+        table = self.images.metadata
+        return table if len(rows) == len(table) else table.take(rows)
+
+    def _with_new_table(self) -> Result | None:
+        "The stored rows with the images' splits and columns, if those are not what it has."
+        stored = self.extractor.open(self.folder)
+        now = self._table_of(np.flatnonzero(self.images.paths.places_in(Paths.of(stored.skipped)) < 0))
+        table = stored.metadata.with_splits(now.splits).with_columns(now.columns)
+        return None if table.arrow.equals(stored.metadata.arrow) else stored.with_metadata(table)
+
     def is_finished(self) -> bool:
-        "`has_rows`, with the files for each image if they are wanted."
-        if not (self.has_rows() and self.per_image):
-            return self.has_rows()
+        "`has_rows`, with their table, and with the files for each image if they are wanted."
+        if not self.has_rows() or self._with_new_table():
+            return False
+        if not self.per_image:
+            return True
         mark = self.folder / PER_IMAGE / _MARK
         return mark.exists() and _deciding(read_record(mark, "source")) == _deciding(self.source)
 
@@ -187,18 +196,18 @@ class Target:
     def finish(self) -> None:
         "Turn the parts into the result."
         if not self.has_rows():
-            images, (kept, skipped) = self.images, self.parts.outcome()
             if self.parts.gaps():
                 raise OSError(f"Some ranks' rows are missing from {self.work}. Run the same call again.")
+            images, (kept, digests, skipped) = self.images, self.parts.outcome()
             require_mostly_readable(skipped, len(images), images.description)
-            if not kept.any():  # one unreadable file, listed many times
+            if not len(kept):  # one unreadable file, listed many times
                 require_mostly_readable(skipped, len(skipped), images.description)
             self._remove_per_image()
-            labels = None if images.labels is None else images.labels[kept]
-            about = {"labels": labels, "classes": images.classes, "skipped": skipped, "source": self.source}
-            paths = _packed_in(self.parts.folder / "paths", compress(images.paths, kept))
-            self.extractor.write(self.folder, self.parts.blocks, rows=int(kept.sum()), paths=paths, **about)
-        shutil.rmtree(self.parts.folder, ignore_errors=True)  # over NFS, a mapped file lingers
+            about = {"metadata": self._table_of(kept).with_digests(digests), "skipped": skipped, "source": self.source}
+            self.extractor.write(self.folder, self.parts.blocks, rows=len(kept), **about)
+        elif renewed := self._with_new_table():
+            renewed.save(self.folder)
+        shutil.rmtree(self.parts.folder, ignore_errors=True)
         if self.per_image and (self.source["files"] is None or not self.is_finished()):
             self._write_per_image(self.extractor.open(self.folder))
 

@@ -24,7 +24,7 @@ from ..runtime.seeding import generators_kept
 from ..runtime.signals import stop_requested
 from ..settings import Reading
 
-# %% ../../nbs/lib/extraction/rank.ipynb #59b79309
+# %% ../../nbs/lib/extraction/rank.ipynb #187f26c0
 _CPU_PIXELS, _GPU_PIXELS = 8 * 224**2, 128 * 224**2
 _PART_BYTES, _PART_SECONDS = 8 << 20, 5
 
@@ -50,7 +50,7 @@ def _pieces(
                         f"The model gives NaN or infinity in {name} for {path}. Try precision='fp32'. If that gives "
                         "the same, its weights have diverged: use an earlier checkpoint."
                     )
-            yield Piece(span, batch.rows, arrays, batch.skipped)
+            yield Piece(span, batch.rows, arrays, batch.skipped, batch.digests)
             if stop_requested():
                 return
 

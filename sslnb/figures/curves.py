@@ -13,11 +13,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-# %% ../../nbs/lib/figures/curves.ipynb #eb8e5324
+# %% ../../nbs/lib/figures/curves.ipynb #d1fb7407
 COLOURS = ("#4269d0", "#efb118", "#ff725c", "#3ca951", "#a463f2", "#6cc5b0", "#ff8ab7", "#97bbf5", "#9c6b4e", "#9498a0")
 PANELS = {  # title: {metric: its label in the legend}
-    "loss": {"loss": "", "eval_loss": "held out"},
-    "accuracy": {"knn_top1": "kNN", "probe_top1": "probe", "top1": "top-1"},
+    "loss": {"loss": "", "eval_loss": "held out", "train_eval_loss": "training images, evaluated"},
+    "accuracy": {
+        "knn_top1": "kNN",
+        "probe_top1": "probe",
+        "top1": "top-1",
+        "train_knn_top1": "training kNN",
+        "train_top1": "training top-1",
+    },
     "effective rank": {"effective_rank": ""},
     "learning rate": {"lr": ""},
     "images/s": {"images_per_s": ""},
@@ -43,7 +49,7 @@ class Line(NamedTuple):
     points: list[list[float]]
     latest: float
 
-# %% ../../nbs/lib/figures/curves.ipynb #4ea87b03
+# %% ../../nbs/lib/figures/curves.ipynb #f906f7b3
 def _thinned(points: Sequence[tuple[int, float]], most: int = 300) -> list[list[float]]:
     array = np.array(points, float)
     if len(array) > most:
@@ -59,7 +65,7 @@ def panels(runs: Sequence[Curves]) -> dict[str, list[Line]]:
         for run, curves in enumerate(runs):
             for style, (metric, label) in enumerate(metrics.items()):
                 if points := curves.get(metric):
-                    found.setdefault(title, []).append(Line(run, style, label, _thinned(points), points[-1][1]))
+                    found.setdefault(title, []).append(Line(run, style % 3, label, _thinned(points), points[-1][1]))
     return found
 
 # %% ../../nbs/lib/figures/curves.ipynb #f209ef7b

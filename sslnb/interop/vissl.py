@@ -6,7 +6,7 @@
 __all__ = ['PathList', 'R', 'find_shards', 'Shards', 'read_vissl_features', 'read_vissl_predictions', 'read_vissl_clusters',
            'write_vissl']
 
-# %% ../../nbs/lib/interop/vissl.ipynb #b3030474
+# %% ../../nbs/lib/interop/vissl.ipynb #63898ace
 import os
 import pickle
 import re
@@ -16,11 +16,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..data.filenames import SPLITS, split_named
+from ..data.tables.labels import relabel
+from ..data.tables.paths import Paths
+from ..data.tables.table import Table, read_table
 from ..files import atomic_write
 from ..messages import unknown
 from ..results.clusters import Clusters
-from ..results.columns import Paths, relabel
-from ..results.exports import absolute, make_way, write_arrays
+from ..results.exports import absolute, leave_columns, make_way, rows_by_split, write_arrays
 from ..results.features import Features
 from ..results.predictions import Predictions
 from ..results.result import Result, open_result
@@ -76,7 +79,7 @@ class Shards:
             pieces.append(array[within[at]])
         return np.concatenate(pieces)[np.argsort(order)]
 
-# %% ../../nbs/lib/interop/vissl.ipynb #78455762
+# %% ../../nbs/lib/interop/vissl.ipynb #629e1a9f
 PathList = Sequence[str] | str | Path | None
 R = TypeVar("R", bound=Result)
 
@@ -84,21 +87,29 @@ R = TypeVar("R", bound=Result)
 def _about(folder: Path, split: str, indices: np.ndarray, paths: PathList) -> dict[str, Any]:
     "What a result says about the images at `indices`: their source, and their paths if those are known."
     source: dict[str, Any] = {"vissl": str(folder.absolute()), "split": split}
+    named = split_named(split) or "train"
+    table = Table.blank(len(indices)).with_splits(SPLITS.index(named))
     if paths is None and (beside := folder / f"{split}_images.npy").exists():
         paths = beside
     if paths is None:
         if indices[-1] != len(indices) - 1:  # with gaps, a row's number is not its index
             source["indices"] = indices.tolist()
-        return {"source": source}
+        return {"metadata": table, "source": source}
     if isinstance(paths, str | os.PathLike):
         paths = np.load(Path(paths).expanduser(), mmap_mode="r")
-    listed = Paths.pack(paths)
+    listed = Paths.of(paths)
     if indices[-1] >= len(listed):
         raise ValueError(f"{folder} has an image {indices[-1]}, but there are {len(listed)} paths. Give VISSL's list.")
     absent = listed[np.setdiff1d(np.arange(len(listed)), indices)]
-    return {"paths": listed[indices], "skipped": dict.fromkeys(absent, "not in VISSL's files"), "source": source}
+    if (file := folder / f".{named}_table.parquet").exists() and (left := read_table(file, [])).paths == listed:
+        table = table.with_columns(left.take(indices.astype(np.int64)).columns)
+    return {
+        "metadata": table.with_paths(listed[indices]),
+        "skipped": dict.fromkeys(absent, "not in VISSL's files"),
+        "source": source,
+    }
 
-# %% ../../nbs/lib/interop/vissl.ipynb #cdc6d999
+# %% ../../nbs/lib/interop/vissl.ipynb #8e99f345
 def _targets(shards: Shards) -> np.ndarray | None:
     "The labels, if there are any. VISSL writes -1 for an image without one."
     if not shards.has("targets"):
@@ -146,7 +157,10 @@ def read_vissl_features(
         for part in row_blocks(rows, row_bytes)
     )
     about = _about(folder, split, first.indices, paths)
-    return _build(Features, blocks, rows, out, labels=_targets(first), classes=classes, **about)
+    labels = _targets(first)
+    if classes is None and labels is not None and labels.max() < 100_000:
+        classes = [str(target) for target in range(labels.max() + 1)]  # so that they are written back as they came
+    return _build(Features, blocks, rows, out, labels=labels, classes=classes, **about)
 
 
 def read_vissl_predictions(
@@ -209,7 +223,7 @@ def read_vissl_clusters(file: str | Path, split: str = "train", paths: PathList 
     about = _about(file.parent, split.lower(), indices, paths)
     return Clusters.in_memory({"assignments": assignments.copy()}, protocol={"method": "vissl"}, **about)
 
-# %% ../../nbs/lib/interop/vissl.ipynb #6a4dd059
+# %% ../../nbs/lib/interop/vissl.ipynb #621e2d07
 def _shard_files(result: Features | Predictions, split: str) -> dict[str, np.ndarray]:
     labels = np.full(len(result), -1) if result.labels is None else result.labels
     if isinstance(result, Predictions):
@@ -245,10 +259,17 @@ def _write_clusters(clusters: Clusters, folder: Path, split: str) -> None:
 def write_vissl(
     result: Features | Predictions | Clusters | str | Path, folder: str | Path, split: str = "train"
 ) -> Path:
-    "Write a result, or the one stored in a folder, into `folder` as VISSL's `split`."
+    "Write a result, or the one stored in a folder, into `folder` as VISSL's `split`. Held-out rows keep theirs."
     kinds: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]
     result = open_result(result, kinds) if isinstance(result, str | Path) else result
-    folder, split = Path(folder).expanduser(), split.lower()
+    folder = Path(folder).expanduser()
+    parts = rows_by_split(result.metadata, split) if split_named(split) else {split.lower(): np.arange(len(result))}
+    for name, rows in parts.items():
+        _write_split(result if len(rows) == len(result) else result.subset(rows), folder, name)
+    return folder
+
+
+def _write_split(result: Features | Predictions | Clusters, folder: Path, split: str) -> None:
     files = {} if isinstance(result, Clusters) else _shard_files(result, split)
     if result.paths is not None and not isinstance(result, Predictions):
         files[f"{split}_images.npy"] = absolute(result.paths)
@@ -257,4 +278,4 @@ def write_vissl(
     write_arrays(folder, f"vissl_{split}_{result.kind}", files, rivals=f"*{split}_*.npy")
     if isinstance(result, Clusters):
         _write_clusters(result, folder, split)
-    return folder
+    leave_columns(folder, split, result.metadata)

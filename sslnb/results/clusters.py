@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'Clusters']
 
-# %% ../../nbs/lib/results/clusters.ipynb #f0fa4705
+# %% ../../nbs/lib/results/clusters.ipynb #f3f6c6c6
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from .exports import class_names, write_csv, write_file_list, write_links
+from ..data.tables.labels import class_names
+from ..data.tables.table import Table
+from .exports import write_csv, write_file_list, write_links
 from .features import Features
 from .result import Result
 
@@ -37,7 +39,7 @@ def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         "accuracy": float(table[linear_sum_assignment(table, maximize=True)].sum() / len(classes)),
     }
 
-# %% ../../nbs/lib/results/clusters.ipynb #987c9248
+# %% ../../nbs/lib/results/clusters.ipynb #853a3707
 class Clusters(Result):
     """`.assignments` and `.similarities` (cosine, to the image's own centroid), with `.centroids` (k, d).
 
@@ -70,14 +72,33 @@ class Clusters(Result):
 
     @cached_property
     def features(self) -> Features | None:
-        "The features that were clustered, if they are still in memory or unchanged in their folder."
+        "The features of these rows, if they are still in memory or unchanged in their folder."
         if not self.features_path:
             return None
         with suppress(OSError, ValueError):
             found = Features(self.features_path)
-            if len(found) == len(self) and found.source == self.source and found.paths == self.paths:
-                return found
+            if found.source == self.source and len(found) == len(self) and found.paths == self.paths:
+                return found.with_metadata(self.metadata)
+            if found.source == self.source and found.paths and self.paths:  # these clusters are a subset
+                rows = self.paths.places_in(found.paths)
+                return found[rows].with_metadata(self.metadata) if rows.min() >= 0 else None
         return None
+
+    def own_columns(self) -> dict[str, Any]:
+        columns = {"cluster": self.assignments, "similarity": self.similarities}
+        return {name: np.asarray(values) for name, values in columns.items() if values is not None}
+
+    def _take(self, rows: np.ndarray) -> Self:
+        part = super()._take(rows)
+        if not (self.features_path and self.paths) and self.features is not None:
+            part.features = self.features[rows]
+        return part
+
+    def with_metadata(self, metadata: Table) -> Self:
+        changed = super().with_metadata(metadata)
+        if features := vars(self).get("features"):
+            changed.features = features.with_metadata(metadata)
+        return changed
 
     def save(self, out: str | os.PathLike[str]) -> Self:
         stored = super().save(out)
@@ -101,22 +122,24 @@ class Clusters(Result):
 
     def save_as_dataset(self, folder: str | Path, split: str = "train") -> Path:
         "The images labelled by cluster, as a file list that `train` takes. Training on it is ClusterFit."
-        return write_file_list(folder, self.require_paths(), np.asarray(self.assignments, np.int64), split)
+        self.require_paths()
+        return write_file_list(folder, self.metadata, np.asarray(self.assignments, np.int64), split)
 
     def to_csv(self, file: str | Path) -> Path:
-        "A table of `path`, `label` (the cluster) and, where known, `similarity` and `true_label`."
+        "A table of `path`, `label` (the cluster), `similarity`, `true_label`, `split` and the user's columns."
         columns: dict[str, Iterable[object]] = {"path": self.require_paths(), "label": self.assignments}
         if self.similarities is not None:
             columns["similarity"] = self.similarities
         if self.labels is not None:
             columns["true_label"] = class_names(self.labels, self.classes)
-        return write_csv(file, columns)
+        return write_csv(file, columns, self.metadata)
 
     def save_as_links(self, folder: str | Path) -> Path:
         "A folder of symbolic links for each cluster that has images, most typical first."
-        paths, digits = self.require_paths(), len(str(self.k - 1))
-        filled = [(cluster, rows) for cluster, rows in enumerate(self._members) if len(rows)]
-        return write_links(folder, ((f"{cluster:0{digits}}", paths[rows]) for cluster, rows in filled))
+        self.require_paths()
+        digits = len(str(self.k - 1))
+        groups = {f"{cluster:0{digits}}": rows for cluster, rows in enumerate(self._members) if len(rows)}
+        return write_links(folder, self.metadata, groups)
 
     def show(self, cluster: int | None = None, count: int | None = None, images: object = None) -> "Plot":
         """A figure of the `count` largest clusters, or of `count` images of one `cluster`.

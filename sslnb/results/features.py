@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['FeaturesLike', 'Features']
 
-# %% ../../nbs/lib/results/features.ipynb #7eb28260
+# %% ../../nbs/lib/results/features.ipynb #04eaedac
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, overload
 
 import numpy as np
 
 from ..messages import unknown
 from .result import Result
 
-# %% ../../nbs/lib/results/features.ipynb #4b16cebf
+# %% ../../nbs/lib/results/features.ipynb #145e363d
 _UNNAMED = "features"
 
 
@@ -30,7 +30,7 @@ def _numbers(array: Any) -> np.ndarray:
 
 
 class Features(Result):
-    "One array for each layer, (n, d) or (n, C, H, W), beside `.paths`, `.labels`, `.classes` and `.skipped`."
+    "One array for each layer, (n, d) or (n, C, H, W), beside the `.table` of the images."
 
     kind = "features"
 
@@ -44,8 +44,6 @@ class Features(Result):
     ) -> Self:
         "Wrap your own array or tensor, or a dict of them by layer. `labels` are names or numbers, with -1 for none."
         layers = array if isinstance(array, Mapping) else {_UNNAMED: array}
-        if hasattr(labels, "cpu"):
-            labels = labels.cpu()
         arrays = {str(name): _numbers(values) for name, values in layers.items()}
         return cls.in_memory(arrays, labels=labels, paths=paths, classes=classes)
 
@@ -64,8 +62,14 @@ class Features(Result):
         "The last layer."
         return self.arrays[self.layers[-1]]
 
-    def __getitem__(self, layer: str | None) -> np.ndarray:
-        "The layer of that name; the last for `None`."
+    @overload
+    def __getitem__(self, layer: str | None) -> np.ndarray: ...
+    @overload
+    def __getitem__(self, layer: int | slice | np.ndarray | list[int]) -> Self: ...
+    def __getitem__(self, layer: Any) -> Any:
+        "The layer of that name, or the last for `None`. A slice, a mask or row numbers give a subset."
+        if not isinstance(layer, str | None):
+            return self.subset(layer)
         if layer is not None and layer not in self.arrays:
             raise KeyError(unknown("layer", layer, self.arrays))
         return self.array if layer is None else self.arrays[layer]

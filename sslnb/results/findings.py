@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Findings']
 
-# %% ../../nbs/lib/results/findings.ipynb #e2d994dc
+# %% ../../nbs/lib/results/findings.ipynb #3f1ae8f9
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -14,20 +14,23 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .columns import Paths
-from .exports import class_names, write_csv
+from ..data.tables.labels import class_names
+from ..data.tables.paths import Paths
+from ..data.tables.table import Table
+from ..data.tables.tabular import Tabular
+from .exports import write_csv
 from .result import Result
 
 if TYPE_CHECKING:
     from sslnb.figures.plots import Plot
 
-# %% ../../nbs/lib/results/findings.ipynb #0a6bcf81
+# %% ../../nbs/lib/results/findings.ipynb #86bbc1be
 _SHOWN = 10
 _NOTES = {"group": "#{}", "suggested": "→ {}", "similarity": "{:.2f}", "distance": "{:.2f}"}  # column: its short form
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Findings:
+class Findings(Tabular):
     """The `rows` of `result` that a search found, and named `columns` with one value for each.
 
     `findings[:20]` and `findings[mask]` are findings too, and `findings["similarity"]` is a column."""
@@ -36,16 +39,30 @@ class Findings:
     result: Result
     rows: np.ndarray
     columns: dict[str, np.ndarray | Paths] = field(default_factory=dict)
+    changed: Table | None = None  # their table, if it is no longer a part of the result's
+
+    @property
+    def metadata(self) -> Table:
+        return self.changed or self.result.metadata.take(self.rows)
+
+    def with_metadata(self, metadata: Table) -> "Findings":
+        return replace(self, changed=metadata)
+
+    def own_columns(self) -> dict[str, Any]:
+        return {
+            "row": self.rows,
+            **{name: list(each) if isinstance(each, Paths) else each for name, each in self.columns.items()},
+        }
 
     def __len__(self) -> int:
         return len(self.rows)
 
+    def _take(self, rows: np.ndarray) -> "Findings":
+        columns = {name: each[rows] for name, each in self.columns.items()}
+        return replace(self, rows=self.rows[rows], columns=columns, changed=self.changed and self.changed.take(rows))
+
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, str):
-            return self.columns[index]
-        if isinstance(index, int | np.integer):
-            index = [index]
-        return replace(self, rows=self.rows[index], columns={name: each[index] for name, each in self.columns.items()})
+        return self.columns[index] if isinstance(index, str) and index in self.columns else super().__getitem__(index)
 
     @property
     def paths(self) -> Paths:
@@ -59,14 +76,14 @@ class Findings:
         return [self[start:end] for start, end in pairwise(starts)]
 
     def _table(self) -> dict[str, Iterable[object]]:
-        result = self.result
-        labels = np.full(len(self), -1) if result.labels is None else result.labels[self.rows]
-        paths = [""] * len(self) if result.paths is None else self.paths
-        return {"path": paths, "label": class_names(labels, result.classes), "row": self.rows, **self.columns}
+        table = self.metadata
+        labels = np.full(len(self), -1) if table.labels is None else table.labels
+        names = [name or "" for name in class_names(labels, table.classes)]
+        return {"path": table.paths or [""] * len(self), "label": names, "row": self.rows, **self.columns}
 
     def to_csv(self, file: str | Path) -> Path:
-        "A table of `path`, `label`, `row` and the columns."
-        return write_csv(file, self._table())
+        "A table of `path`, `label`, `row`, the columns, `split` and the user's columns."
+        return write_csv(file, self._table(), self.metadata)
 
     def notes(self) -> list[str]:
         "What was measured of each, in a few characters."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Strip', 'Pictures']
 
-# %% ../../nbs/lib/results/pictures.ipynb #b66342f6
+# %% ../../nbs/lib/results/pictures.ipynb #adb007b1
 import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,20 +16,21 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from ..data.archives import archive_above
 from ..data.decoding.decoder import UnreadableImage
 from ..data.decoding.pixels import ValueRange
 from ..data.images import Images, read_path
 from ..data.sources import open_images
+from ..data.tables.paths import Paths
 from ..figures.summary import data_url, spread_rows
-from .columns import Paths
 
 if TYPE_CHECKING:
     from sslnb.figures.plots import Plot
 
-# %% ../../nbs/lib/results/pictures.ipynb #a454b0a8
+# %% ../../nbs/lib/results/pictures.ipynb #c8e04e12
 def _is_there(path: Path) -> bool:
-    "Whether `path` is a file, or lies in a tar that is one."
-    return path.is_file() or any(parent.suffix.lower() == ".tar" and parent.is_file() for parent in path.parents)
+    "Whether `path` is a file, or lies in an archive that is one."
+    return path.is_file() or archive_above(path) is not None
 
 
 def _old_place(sample: Sequence[str], new: Path) -> Path:
@@ -44,7 +45,7 @@ def _old_place(sample: Sequence[str], new: Path) -> Path:
         raise FileNotFoundError(f"{new} does not hold these images, such as {paths[0]}. Name the folder that does.")
     return best
 
-# %% ../../nbs/lib/results/pictures.ipynb #b389718c
+# %% ../../nbs/lib/results/pictures.ipynb #5ad81f3c
 Strip = tuple[str, np.ndarray, Sequence[str]]  # a heading, the rows that are drawn beside it, and their captions
 
 
@@ -74,8 +75,7 @@ class Pictures:
             if len(images) != self.count:
                 raise ValueError(f"There are {self.count:,} rows but {len(images):,} images. Give one a row.")
             return np.arange(len(images))
-        places = {path: row for row, path in enumerate(images.paths)}
-        rows = np.array([places.get(path, -1) for path in self.paths])
+        rows = self.paths.places_in(images.paths)
         if rows.min() < 0:
             lost = self.paths[int(rows.argmin())]
             raise ValueError(f"{images.description} has no image {lost}. Give the images that the rows were made from.")
@@ -155,8 +155,8 @@ class Pictures:
 
     @property
     def are_files(self) -> bool:
-        "Whether the images are files of their own, and not members of a tar or rows of an array."
-        return any(Path(self.path(row)).is_file() for row in self.sample)
+        "Whether the images are files or members of archives, and not rows of an array."
+        return any(_is_there(Path(self.path(row))) for row in self.sample)
 
     def files(self, rows: Iterable[int]) -> Iterator[str]:
         "Absolute paths, for a list that is read elsewhere."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Confusion', 'confusion_matrix', 'Predictions']
 
-# %% ../../nbs/lib/results/predictions.ipynb #8185ba37
+# %% ../../nbs/lib/results/predictions.ipynb #1b4b754a
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .columns import relabel
-from .exports import class_names, write_csv, write_file_list
+from ..data.tables.labels import class_names, relabel
+from .exports import write_csv, write_file_list
 from .result import Result
 from .score import Score
 from .storage import row_blocks
@@ -47,7 +47,7 @@ def confusion_matrix(true: np.ndarray, predicted: np.ndarray, names: Sequence[st
     totals = np.bincount(true, minlength=len(names))[classes].clip(min=1)
     return Confusion(classes, [names[number] for number in classes], table, table / totals[:, None])
 
-# %% ../../nbs/lib/results/predictions.ipynb #4aa1b995
+# %% ../../nbs/lib/results/predictions.ipynb #ba54e61b
 class Predictions(Result):
     "`.top_classes` and `.confidences`, (n, k) and best first, and `.probabilities`, (n, classes)."
 
@@ -88,6 +88,9 @@ class Predictions(Result):
         "The name of each image's best class."
         return list(class_names(self.top_classes[:, 0], self.model_classes))
 
+    def own_columns(self) -> dict[str, Any]:
+        return {"prediction": self.names, "confidence": np.asarray(self.confidences[:, 0])}
+
     @cached_property
     def truth(self) -> np.ndarray | None:
         "The labels, numbered as the model's classes. Those that it lacks get higher numbers."
@@ -125,7 +128,7 @@ class Predictions(Result):
         return Score(int(hits[:, 0].sum()) / count, int(hits.sum()) / count, {**protocol, "test_source": self.source})
 
     def to_csv(self, file: str | Path) -> Path:
-        "A table of `path`, `label` (the best class) and `confidence`, then `label_2` and so on, and `true_label`."
+        "A table of `path`, `label` (the best class) and `confidence`, `label_2` and so on, and the other columns."
         columns: dict[str, Iterable[object]] = {"path": self.require_paths()}
         for place in range(self.top_classes.shape[1]):
             suffix = f"_{place + 1}" if place else ""
@@ -133,11 +136,12 @@ class Predictions(Result):
             columns[f"confidence{suffix}"] = self.confidences[:, place]
         if self.labels is not None:
             columns["true_label"] = class_names(self.labels, self.classes)
-        return write_csv(file, columns)
+        return write_csv(file, columns, self.metadata)
 
     def save_as_dataset(self, folder: str | Path, split: str = "train") -> Path:
         "The images labelled with their best class, as a file list that `train` takes."
-        return write_file_list(folder, self.require_paths(), np.array(self.names), split)
+        self.require_paths()
+        return write_file_list(folder, self.metadata, np.array(self.names), split)
 
     def show(self, count: int = 8, images: object = None) -> "Plot":
         "A figure of the surest and least sure predictions, and the surest mistakes. `images` is as for clusters."

@@ -211,12 +211,13 @@ class Run:
             time.sleep(0.2)
         return self
 
-# %% ../../nbs/lib/results/run.ipynb #e9996294
+# %% ../../nbs/lib/results/run.ipynb #4eb8dd1c
 class History:
     "The metrics of `run` that get a curve. `.steps` is the length of the whole run."
 
     def __init__(self, run: Run) -> None:
         self.run, self.steps = run, run.steps
+        self._is_on_training = run.read("run").get("evaluated_on") == "train"
         self._restart()
 
     def _restart(self) -> None:
@@ -244,7 +245,11 @@ class History:
         if path.exists():
             self._read_new_rows(path)
         start = {name: [(0, value)] for name, value in self.run.baseline.items() if value is not None}
-        return {name: start.get(name, []) + points for name, points in self._points.items()}
+        curves = {name: start.get(name, []) + points for name, points in self._points.items()}
+        if self._is_on_training:
+            for name in ("eval_loss", "top1"):
+                curves[f"train_{name}"] = curves.pop(name) + curves[f"train_{name}"]
+        return curves
 
 # %% ../../nbs/lib/results/run.ipynb #c2860ef5
 RunLike = str | os.PathLike[str]  # a `Run` is a path too

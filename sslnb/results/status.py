@@ -69,10 +69,11 @@ def logging_to(path: Path, status: Status) -> Iterator[None]:
             stack.callback(log.removeHandler, handler)
         yield
 
-# %% ../../nbs/lib/results/status.ipynb #310233fb
+# %% ../../nbs/lib/results/status.ipynb #f4fd8e11
 _METRIC_FORMATS = {
     "loss": "loss {:.3f}",
     "top1": "top-1 {:.1%}",
+    "train_top1": "training top-1 {:.1%}",
     "knn_top1": "kNN {:.1%}",
     "images_per_s": "{:,.0f} images/s",
 }

@@ -342,7 +342,7 @@ EYE = Features.from_arrays({"res5": np.eye(3)}, ["a", "b", "c"])
         (lambda: sslnb.knn(EYE, Features.from_arrays(np.eye(2), ["a", "b"])), "2 wide with features 3 wide"),
         (lambda: sslnb.knn(EYE, Features.from_arrays({"res4": np.eye(3)}, ["a", "b", "c"])), "no layer 'res5'"),
         (lambda: sslnb.knn(EYE, EYE, k=0), "k=0"),
-        (lambda: sslnb.linear_probe(EYE, EYE, C=0.0), "C=0"),
+        (lambda: sslnb.linear_probe(EYE, EYE[:], C=0.0), "C=0"),
         (lambda: sslnb.linear_probe(Features.from_arrays(np.eye(3), ["a"] * 3), EYE), "one class"),
         (lambda: sslnb.retrieval(EYE), "No query has another image"),
         (lambda: sslnb.kmeans(EYE, 4), "k=4, but there are 3 images"),

@@ -221,7 +221,7 @@ def test_refusals_name_the_file_and_the_cause(read, data, reason):
 @pytest.mark.filterwarnings("error")
 def test_photographs_are_not_held_to_pillows_limit(read, monkeypatch):
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
-    assert read(PHOTO.read_bytes()).size > 10_000
+    assert read(PHOTO.read_bytes()).size > 10_000 and Image.MAX_IMAGE_PIXELS == 100
 
 
 def test_to_rgb_takes_every_layout():

@@ -27,7 +27,8 @@ from sslnb import Clusters, Features
 from sslnb.data.decoding.decoder import UnreadableImage
 from sslnb.data.images import read_path
 from sslnb.data.sources import open_images, open_splits
-from sslnb.data.storage import Texts, unique_names
+from sslnb.data.storage import unique_names
+from sslnb.data.tables.paths import Paths
 
 
 def grey(value):
@@ -51,6 +52,10 @@ def tar(path, members):
             member.size = len(data)
             archive.addfile(member, io.BytesIO(data))
     return path
+
+
+def zipped(root):
+    return Path(shutil.make_archive(root.with_name("zipped"), "zip", root))
 
 
 def values(images):
@@ -119,7 +124,11 @@ def test_opening_stats_no_file_and_both_hashes_share_one_pass(tmp_path, monkeypa
         ("x/train/a x/test/a y/train/a y/val/a z/a", {"train": [0, 2, 4], "val": [3], "test": [1]}),
         ("cat/train cat/test dog/train dog/test", {"train": [0, 2], "test": [1, 3]}),
         ("train/a train/val/a", {"train": [0], "val": [1]}),
-        ("cat dog test", {"train": [0, 1], "test": [2]}),
+        ("control placebo test", {"train": [0, 1, 2]}),
+        ("cat dog test/cat", {"train": [0, 1], "test": [2]}),
+        ("cat dog val test", {"train": [0, 1], "val": [2], "test": [3]}),
+        ("photos test", {"train": [0], "test": [1]}),
+        ("train/control train/test test/control test/test", {"train": [0, 1], "test": [2, 3]}),
         ("train/bus train/train test/bus test/train", {"train": [0, 1], "test": [2, 3]}),
         ("test/a train/a unlabeled", {"train": [1, 2], "test": [0]}),
         ("bullet_train bus test_tube train train_station", {"train": [0, 1, 2, 3, 4]}),
@@ -130,8 +139,16 @@ def test_split_folders_however_they_are_reached(tmp_path, folders, expected):
     names = [f"{folder}/1.png" for folder in folders.split()]
     root = tree(tmp_path / "d", *names)
     archive = tar(tmp_path / "d.tar", {name: grey(value) for value, name in enumerate(names)})
-    for source in (root, [root], f"{root}/*", f"{root}/**/*.png", archive):
-        assert by_split(source) == expected
+    for source in (
+        root,
+        [root],
+        f"{root}/*",
+        f"{root}/**/*.png",
+        archive,
+        zipped(root),
+        [root / name for name in names],
+    ):
+        assert {split: sorted(found) for split, found in by_split(source).items()} == expected
 
 
 @pytest.mark.parametrize(
@@ -176,7 +193,8 @@ def test_joins_keep_splits_and_match_classes(tmp_path):
     assert values(images.subset([3, 0, 2])) == [9, 0, 3] and images.cache_key is None
     assert by_split([x / "train", x / "test"]) == by_split([x / "train/cat", x / "test/cat"]) == by_split(x)
     assert by_split(f"[{y}, {x}/test]") == by_split({"train": y, "test": x / "test"}) == {"train": [2, 3], "test": [1]}
-    assert len(set(open_images([y, y]).names)) == 4
+    with pytest.warns(UserWarning, match="4 rows for 2 images"):
+        assert values(open_images([y, y])) == [2, 3]
     with pytest.warns(UserWarning, match="also listed as held out"):
         assert by_split({"train": y, "val": y / "cat"}) == {"train": [2], "val": [3]}
 
@@ -187,6 +205,8 @@ def test_lists_beside_the_images_split_a_folder(tmp_path):
     (tmp_path / "test.csv").write_text("path\nimages/2.png\n")
     assert by_split(tmp_path) == {"train": [0], "test": [1]}
     (tmp_path / "test.csv").write_text("id\n2\n")
+    assert by_split(tmp_path) == {"train": [0], "test": [1]}
+    (tmp_path / "test.csv").write_text("id\n3\n")
     with pytest.raises(ValueError, match="seems to be split by"):
         open_images(tmp_path)
 
@@ -197,7 +217,7 @@ def test_lists_beside_the_images_split_a_folder(tmp_path):
         "path,label\nimg/a b.png,cat\nimg/2.png,-ve\n",
         "\ufeffLabel;File Name\r\ncat;img\\a b.png\r\n;\r\n'-ve;img\\2.png\r\n",
         'Field trip, 2024\n\n,Image,Notes,Class\n0,"img/a b.png","x, y",cat\n1,./img/2.png,, -ve \n',
-        "sep=;\nphoto;species\nimg/a b.png;cat\nphoto;species\nimg/2.png;-ve",
+        "sep=;\nphoto;class\nimg/a b.png;cat\nphoto;class\nimg/2.png;-ve",
         "img/a b.png\tcat\nimg/2.png\t-ve\n",
         "# path label\nimg/a b.png cat\n# img/old.png cat\nimg/2.png   -ve\n",
         "mask,path,label\nimg/2.png,img/a b.png,cat\nimg/a b.png,img/2.png,-ve\n",
@@ -232,8 +252,16 @@ def test_tables_with_splits(tmp_path, text):
         (b"", "lists no images"),
         (b"path,label\n", "lists no images"),
         (b'path,label\n1.png,"cat\n1.png,dog\n1.png,dog', "quote opens near line 2"),
-        (b"path,label\n1.png,cat\nTotal,1\n", "line 3: 'Total,1' has no image's path"),
-        (b"id,label\n1,cat\n", "no column of image paths"),
+        (b"path,label\n1.png,cat\nTotal,1\n", "line 3: 'Total' has no image's path"),
+        (b"tile,label\n1,cat\n", "no column of image paths among 'tile', 'label'. Name it with image="),
+        (b"id,label\n7,cat\n", "Name their folder with root="),
+        (b"before,after\n1.png,1.png\n", "Choose one, as in image='before'"),
+        (b"path,label\n1.png,cat\n1.png,shark, tiger\n", "line 3 has 3 cells"),
+        (b"1.png,cat\n1.png,dog\n1.png,shark, tiger\n", "line 3 has 3 cells"),
+        (b"path,valid\n1.png,1\n", "Rename it to is_val"),
+        (b"path,is_test\n1.png,maybe\n", "line 2: 'maybe' is no split"),
+        (b"path,split\n1.png,2\n", "line 2: '2' is no split"),
+        (b"path,a,b\n1.png,train,test\n1.png,test,train\n", "different splits in 'a', 'b'"),
         (b"path,label\n1.png,cat\n,dog\n", "line 3"),
         (b"path,split\n1.png,train\n1.png,\n", "line 3: '' is no split"),
         (b"path\n/old/1.png\n", "relocate"),
@@ -269,10 +297,10 @@ def test_labels_that_differ_only_in_case_are_named(tmp_path):
 
 def test_numbers_as_labels_and_names_of_awkward_rows(tmp_path):
     tree(tmp_path, "a/1.png", "b/1,2.png", "lists/3.png")
-    (tmp_path / "lists/l.txt").write_text("../a/1.png 1.00e+01\n../b/1,2.png 2.0\n../a/1.png '-1\n3.png\ngone.png 2\n")
+    (tmp_path / "lists/l.txt").write_text("../a/1.png 1.00e+01\n../b/1,2.png 2.0\n../a/2.png '-1\n3.png\ngone.png 2\n")
     images = open_images(tmp_path / "lists/l.txt")
     assert images.labels.tolist() == [10, 2, -1, -1, 2] and images.classes[10] == "10"
-    assert images.names == ["a/1.png", "b/1,2.png", "a/1~2.png", "lists/3.png", "lists/gone.png"]
+    assert images.names == ["a/1.png", "b/1,2.png", "a/2.png", "lists/3.png", "lists/gone.png"]
     with pytest.raises(UnreadableImage, match=r"gone\.png: No such file"):
         images.read(4)
 
@@ -434,7 +462,7 @@ def test_check_allows_some_bad_files_but_not_most(tmp_path):
         ("", {}, "not a path"),
         ("s3://bucket/photos", {}, "on a disk"),
         ("scan", {}, "Did you mean 'scans'"),
-        ("scans", {}, r"no images, only other files \(1 \.dcm\)"),
+        ("scans", {}, r"no images, only 1 other file \(1 \.dcm\)"),
         ("scans/1.dcm", {}, "is not a folder"),
         ("*.tar", {}, "Nothing matches"),
         ([], {}, "empty"),
@@ -488,19 +516,13 @@ def test_a_fresh_process_reads_without_torch(shards):
 @given(st.lists(st.text("a~2./é", max_size=4), min_size=1), st.data())
 def test_packed_text_behaves_like_a_list(texts, data):
     rows = data.draw(st.lists(st.integers(0, len(texts) - 1)))
-    assert list(Texts.of(texts).take(np.array(rows, int))) == [texts[row] for row in rows]
-    assert Texts.of(texts)[::-1] == texts[::-1] and len(set(unique_names(texts))) == len(texts)
+    assert list(Paths.of(texts)[np.array(rows, int)]) == [texts[row] for row in rows]
+    assert Paths.of(texts)[::-1] == texts[::-1] and len(set(unique_names(texts))) == len(texts)
 
 
-@pytest.mark.parametrize(
-    ("result", "message"),
-    [
-        (Features.from_arrays(np.eye(3)), r"These are features, not images\. Give the images, or their \.paths"),
-        (Clusters.in_memory({"assignments": np.arange(3)}), r"These are clusters, not images.*save_as_dataset"),
-    ],
-)
-def test_a_result_is_not_taken_for_images(result, message):
-    with pytest.raises(TypeError, match=message):
+@pytest.mark.parametrize("result", [Features.from_arrays(np.eye(3)), Clusters.in_memory({"assignments": np.arange(3)})])
+def test_a_result_with_no_files_says_what_to_give(result):
+    with pytest.raises(ValueError, match="came from an array or a data set"):
         open_images(result)
 
 
@@ -508,6 +530,6 @@ def test_opening_images_imports_neither_torch_nor_results():
     code = """
 import sys, sslnb.data.images, sslnb.data.sources, sslnb.data.decoding.decoder, sslnb.data.decoding.decoder
 sslnb.open_images(sslnb.sample_folder("photos")).read(0)
-print([name for name in ("torch", "sslnb.results") if name in sys.modules])
+print([name for name in ("torch", "pandas", "sslnb.results") if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"

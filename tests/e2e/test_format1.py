@@ -83,7 +83,35 @@ def test_features_and_their_score_open():
     assert {layer: features[layer].tolist() for layer in features.layers} == EXPECTED["features"]
     assert features.paths == EXPECTED["paths"] and features.classes == ["ankle-boot", "bag"]
     assert features.labels.tolist() == [0] * 8 + [1] * 8
-    assert sslnb.knn(features, features, k=3).top1 == sslnb.Score.load("score.json").top1 == EXPECTED["knn_top1"]
+    assert features.table["label"].tolist() == ["ankle-boot"] * 8 + ["bag"] * 8 and set(features.table["split"]) == {
+        "train"
+    }
+    bare = [sslnb.Features.from_arrays(features.array, features.labels) for _ in range(2)]  # each votes for itself
+    assert sslnb.knn(*bare, k=3).top1 == sslnb.Score.load("score.json").top1 == EXPECTED["knn_top1"]
+
+
+@pytest.mark.parametrize(
+    ("data", "folders", "splits"),
+    [
+        ("photos (test)", ["a", "b"], ["test", "test"]),
+        ("data/val", ["a", "b"], ["val", "val"]),
+        ("photos", ["train", "test"], ["train", "test"]),
+    ],
+)
+def test_features_get_the_splits_that_they_came_from(data, folders, splits):
+    manifest = json.loads(Path("features/result.json").read_text())
+    manifest["record"]["source"]["data"] = data
+    Path("features/result.json").write_text(json.dumps(manifest))
+    paths = [f"/photos/{folders[row // 8]}/{row}.png".encode() for row in range(16)]
+    np.save("features/path_text.npy", np.frombuffer(b"".join(paths), np.uint8))
+    np.save("features/path_offsets.npy", np.cumsum([0, *map(len, paths)]))
+    assert sslnb.Features("features").table["split"].tolist() == [splits[0]] * 8 + [splits[1]] * 8
+
+
+def test_saving_in_the_newest_format_keeps_the_rows_and_their_edits():
+    before = sslnb.Clusters("clusters")
+    after = before.save("clusters")
+    assert after.table.equals(before.table) and sslnb.explore("clusters").names == {0: "boots", 1: "bags"}
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="a model's hash covers how torch prints it")
@@ -109,7 +137,7 @@ def test_names_merges_and_exclusions_come_back():
     explorer = sslnb.explore("clusters")
     assert explorer.names == {0: "boots", 1: "bags"} and explorer.excluded.rows.tolist() == [2, 11]
     exported = explorer.export("again.csv").read_text().replace(f"{Path.cwd()}/", "")
-    assert exported == Path("curated.csv").read_text()
+    assert re.sub(",(split|train)$", "", exported, flags=re.MULTILINE) == Path("curated.csv").read_text()
     explorer.undo()
     assert explorer.excluded.rows.tolist() == [2, 5, 11]
     explorer.wait()

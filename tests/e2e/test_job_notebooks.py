@@ -54,7 +54,7 @@ def test_each_extraction_parameter_reaches_the_extractor(name, run_cells, shapes
         given |= {"nodes": 2, "rendezvous": "meet", "restarts": 1, "timeout_s": 5, "per_image": True}
     # The tests below cover the rest.
     others = {"data", "val_data", "split", "out", "train_steps", "kind", "top_k", "by", "k", "pca", "links"}
-    assert declared(name).keys() - given.keys() <= others | {"features", "measures", "shots"}
+    assert declared(name).keys() - given.keys() <= others | {"features", "measures", "shots", "data_args"}
 
     def reached(extractor, model, asked, *_, **__):
         assert {"model": model} | {key: getattr(asked, key) for key in given if key != "model"} == given
@@ -84,7 +84,7 @@ def test_a_classifier_is_trained_tested_and_used(run_cells, shapes, tmp_path):
     run_cells("evaluate", model=str(run.path), val_data=str(shapes / "val/down"), top_k=1, out="new")
     with (tmp_path / "new/predictions.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert len(rows) == 12 and list(rows[0]) == ["path", "label", "confidence"]
+    assert len(rows) == 12 and list(rows[0]) == ["path", "label", "confidence", "split"]
 
 
 def test_clusters_from_prototypes_and_from_stored_features(run_cells, shapes, tmp_path):
@@ -94,7 +94,17 @@ def test_clusters_from_prototypes_and_from_stored_features(run_cells, shapes, tm
     stored = first["clusters"].features
     found = run_cells("cluster", features=str(stored.path), k="3", pca="4", seed="1", links="true", out="out")
     assert np.array_equal(found["clusters"].assignments, sslnb.kmeans(stored, 3, pca=4, seed=1).assignments)
-    assert len(list(tmp_path.glob("out/links/*/*"))) == len(sslnb.open_images("out/dataset")) == 24
+    assert len(list(tmp_path.glob("out/links/val/*/*"))) == len(sslnb.open_images("out/dataset", "val")) == 24
+
+
+@pytest.mark.parametrize("name", ["train", *JOBS])
+def test_data_args_reach_the_table_in_every_job(name, run_cells, shapes, tmp_path, capsys):
+    rows = [f"{file.relative_to(shapes)},{file.parent.name},{len(file.stem)}" for file in shapes.glob("*/*/*.png")]
+    (tmp_path / "tiles.csv").write_text("\n".join(["tile,kind,site", *rows]))
+    brief = {"preset": "quick", "steps": 2, "image_size": 16} if name == "train" else {"train_steps": 2}
+    run_cells(name, data="tiles.csv", data_args=f"{{label: kind, image: tile, root: {shapes}}}", **brief)
+    printed = capsys.readouterr().out
+    assert "Read tiles.csv (train): 72 images, 2 classes ('across', 'down')" in printed and "no labels" not in printed
 
 
 def papermill(name, folder, **parameters):

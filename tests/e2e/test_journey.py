@@ -123,8 +123,8 @@ class Greedy(torch.nn.Conv2d):
 MISTAKES = {
     "train('fotos/')": "Did you mean 'photos'",
     "train('runs/photos')": "holds no images",
-    "train(Features('features'))": "These are features, not images",
-    "train(kmeans('features', 3), method='supervised')": "save_as_dataset",
+    "train(Features.from_arrays(Features('features').array))": "came from an array",
+    "train(kmeans('features', 3), method='supervised')": "'cluster', 'similarity'.*label='cluster'",
     "train('photos/', method='simclear')": "Did you mean 'simclr'",
     "train('photos/', method='supervised')": "folder for each class",
     "train('photos/', trunk='resnet-50')": "Did you mean 'resnet50'",

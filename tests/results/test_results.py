@@ -16,7 +16,8 @@ from sklearn.metrics import confusion_matrix
 import sslnb
 from sslnb import Clusters, Features, Predictions, Score
 from sslnb.data.sources import sample_folder
-from sslnb.results.columns import Paths, encode_labels
+from sslnb.data.tables.labels import encode_labels
+from sslnb.data.tables.paths import Paths
 
 
 def contents(folder):
@@ -56,17 +57,17 @@ def test_a_new_result_moves_only_the_old_one(tmp_path):
     new = Features.from_arrays({"c": np.ones((2, 2))}).save(tmp_path)
     assert (new.layers, new.labels, new.paths) == (["c"], None, None) and np.array_equal(old.array, np.eye(3))
     names = {entry.name for entry in tmp_path.iterdir()}
-    assert names == {".parts", "notes.txt", "0_c.npy", "result.json", "replaced-1"}
+    assert names == {".parts", "notes.txt", "0_c.npy", "table.parquet", "result.json", "replaced-1"}
 
 
 def test_other_things_are_never_overwritten(tmp_path):
     features = Features.from_arrays(np.eye(3), [0, 1, 2])
     sslnb.kmeans(features, 2, out=tmp_path / "clusters")
-    Features.from_arrays(np.eye(3)).save(tmp_path / "mixed")
+    Features.from_arrays({"a": np.eye(3)}).save(tmp_path / "mixed")
     (tmp_path / "own").mkdir()
     for name in ("own", "mixed"):
-        np.save(tmp_path / name / "labels.npy", [7])
-    for name, message in [("clusters", "holds sslnb clusters"), ("own", "holds labels.npy"), ("mixed", "not part of")]:
+        np.save(tmp_path / name / "0_features.npy", [7])
+    for name, message in [("clusters", "holds sslnb clusters"), ("own", "holds 0_features"), ("mixed", "not part of")]:
         before = contents(tmp_path / name)
         with pytest.raises((FileExistsError, ValueError), match=message):
             features.save(tmp_path / name)
@@ -93,7 +94,7 @@ def test_an_interrupted_write_is_the_old_result_or_none_and_loses_nothing(tmp_pa
         with pytest.raises(ValueError, match="no finished sslnb features"):
             Features(tmp_path)
     Features.from_arrays({"c": np.eye(2)}).save(tmp_path)
-    assert {entry.name for entry in tmp_path.iterdir()} == {"0_c.npy", "result.json", "replaced-1"}
+    assert {entry.name for entry in tmp_path.iterdir()} == {"0_c.npy", "table.parquet", "result.json", "replaced-1"}
     old = Features(tmp_path / "replaced-1")
     assert old.layers == ["a"] and not old.array.any() and not old.labels.any()
 
@@ -148,7 +149,7 @@ def test_a_file_cut_short_is_named(tmp_path):
 @settings(derandomize=True, max_examples=50, deadline=None, database=None)
 @given(st.lists(st.text()), st.slices(8))
 def test_packed_paths_act_as_a_list(names, part):
-    paths = Paths.pack(names)
+    paths = Paths.of(names)
     assert list(paths) == names and list(paths[part]) == names[part]
 
 
@@ -178,7 +179,8 @@ def test_predictions_are_scored_by_name_and_survive_saving(tmp_path):
     assert (predictions.score.top1, predictions.score.top5) == (1 / 4, 2 / 4)
     with predictions.to_csv(tmp_path / "table.csv").open(newline="") as file:
         header, *rows = csv.reader(file)
-    assert header == ["path", "label", "confidence", "true_label"] and rows[0] == ["'@a.jpg", "'=1+1", "0.25", "'=1+1"]
+    assert header == ["path", "label", "confidence", "true_label", "split"]
+    assert rows[0] == ["'@a.jpg", "'=1+1", "0.25", "'=1+1", "train"]
     assert [row[0] for row in rows[1:]] == ["'-b.jpg", "'+c.jpg", 'd,"\n.jpg', "e.jpg"]
     assert Predictions.in_memory(Predictions.block(softmax)).score is None
 
@@ -199,7 +201,7 @@ def test_opening_and_summarising_import_neither_torch_nor_matplotlib(tmp_path):
     code = """
 import sys, sslnb
 opened = [sslnb.Features("features"), sslnb.Predictions("predictions"), sslnb.Clusters("clusters"), sslnb.Run("run")]
-assert not {"torch", "matplotlib", "sslnb.data"} & set(sys.modules)
+assert not {"torch", "matplotlib", "pandas", "sslnb.data.images"} & set(sys.modules)
 assert all(repr(each) and each._repr_html_() for each in opened)
 assert not {"torch", "matplotlib"} & set(sys.modules)
 assert opened[2].show()._repr_png_() and "torch" not in sys.modules
@@ -210,7 +212,7 @@ assert opened[2].show()._repr_png_() and "torch" not in sys.modules
 
 def test_a_probe_score_survives_saving(tmp_path):
     features = Features.from_arrays({"a": np.eye(2).repeat(5, 0), "b": np.ones((10, 2))}, np.arange(10) // 5)
-    score = sslnb.linear_probe(features, features, C=np.float32(1))
+    score = sslnb.linear_probe(features, features[:], C=np.float32(1))
     score.save(tmp_path / "probe.json")
     assert Score.load(tmp_path / "probe.json") == score and (score.top1, score.layers["b"].top1) == (1, 0.5)
 

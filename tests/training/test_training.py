@@ -20,6 +20,7 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import sslnb
+from sslnb.files import FORMAT
 from sslnb.identity import name_of
 from sslnb.methods.simclr import SimCLR
 
@@ -278,23 +279,6 @@ def test_a_finished_run_keeps_its_metrics_after_its_checkpoints_are_deleted(tiny
     assert run.metrics == rows
 
 
-def test_val_data_inside_data_leaves_the_training_set(tiny):
-    inside = f"{tiny['data']}/train/down"
-    with pytest.warns(UserWarning, match="Not training on the 36"):
-        assert sslnb.train(**tiny, val_data=inside).read("run")["contents"]["data"]["images"] == 36
-
-
-def test_a_stored_run_whose_val_data_was_trained_on_is_still_returned(tiny, monkeypatch):
-    inside = f"{tiny['data']}/train/down"
-    with monkeypatch.context() as patch:
-        patch.setattr("sslnb.training.plan._without", lambda images, held_out: images)
-        run = sslnb.train(**tiny, val_data=inside)
-    record, rows = json.loads((run.path / "run.json").read_text()), run.metrics
-    del record["disjoint"]
-    (run.path / "run.json").write_text(json.dumps(record))
-    assert sslnb.train(**tiny, val_data=inside).metrics == rows
-
-
 def test_the_quick_trunk_serves_as_any_other(tiny, tmp_path):
     run = sslnb.train(**tiny | {"trunk_args": {}})
     assert (run.settings["optimizer"], run.settings["method_args"]["view_size"]) == ("muon", 12)
@@ -441,7 +425,7 @@ def test_the_kernel_stays_clean(tiny, monkeypatch):
     assert set(threading.enumerate()) <= threads
     files = [path for path in run.path.rglob("*") if path.is_file()]
     assert not any(b"hunter2" in path.read_bytes() for path in files)
-    assert all(json.loads(path.read_text())["format"] == 1 for path in files if path.suffix == ".json")
+    assert all(json.loads(path.read_text())["format"] == FORMAT for path in files if path.suffix == ".json")
 
 
 @pytest.mark.parametrize("trunk", ["resnet18", "vit_tiny_patch16_224", "convnext_atto", "efficientnet_b0"])

@@ -6,10 +6,11 @@
 __all__ = ['MAX_PIXELS', 'DECODER_VERSION', 'open_file', 'deep_samples', 'UnreadableImage', 'reading', 'to_rgb', 'decode',
            'sample_rows', 'SampledRange', 'check_scale']
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #7f0dba7d
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #99e69899
 import io
 import re
 import struct
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -21,9 +22,10 @@ import numpy as np
 from PIL import Image, ImageFile, JpegImagePlugin, PngImagePlugin, TiffImagePlugin, UnidentifiedImageError
 
 from .pixels import ValueRange, array_to_rgb, as_array, find_range, is_deep
-from ..storage import Joined, Rows, Texts
+from ..storage import Joined, Rows
+from ..tables.paths import Paths
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #eb1eba0a
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #cdf38169
 MAX_PIXELS = 2**28  # 268 million; the largest camera sensors give 200.
 _OTHER_FORMATS = ("TIFF", "WEBP", "BMP", "GIF", "PPM", "JPEG2000", "AVIF")
 _SIGNED_OR_FLOAT, _SEPARATE_PLANES = {2, 3}, 2  # TIFF's codes
@@ -58,6 +60,22 @@ def _raw_mode(image: ImageFile.ImageFile) -> str:
     return str(args[0] if isinstance(args, tuple) else args)
 
 
+_LIMIT_LIFTED = threading.Lock()
+
+
+def _open_jpeg(file: IO[bytes]) -> ImageFile.ImageFile:
+    "Pillow 13 holds a JPEG to a limit that some phones exceed. It is lifted for as long as such a header takes."
+    with suppress(Image.DecompressionBombError, Image.DecompressionBombWarning):
+        return JpegImagePlugin.JpegImageFile(file)
+    file.seek(0)
+    with _LIMIT_LIFTED:
+        limit, Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS, None
+        try:
+            return JpegImagePlugin.JpegImageFile(file)
+        finally:
+            Image.MAX_IMAGE_PIXELS = limit
+
+
 def open_file(file: IO[bytes]) -> ImageFile.ImageFile:
     "The image in `file`, with only its header read."
     file.seek(0)
@@ -67,7 +85,7 @@ def open_file(file: IO[bytes]) -> ImageFile.ImageFile:
     file.seek(0)
     image: ImageFile.ImageFile
     if head.startswith(b"\xff\xd8\xff"):
-        image = JpegImagePlugin.JpegImageFile(file)
+        image = _open_jpeg(file)
     elif head.startswith(b"\x89PNG"):
         image = PngImagePlugin.PngImageFile(file)
         # Pillow widens 2- and 4-bit greys to 8 bits, but not the grey that is marked as transparent.
@@ -229,7 +247,7 @@ def decode(source: Any, short_side: int | None = None, value_range: ValueRange |
     turn = _turn(source) if isinstance(source, Image.Image) else None
     return np.array(image if turn is None else image.transpose(turn))
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #6992e142
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #28a9987a
 _TRIES, _IMAGES = 512, 64
 _EIGHT_BIT = (".jpg", ".jpeg", ".webp", ".bmp", ".gif")
 
@@ -246,11 +264,10 @@ def _deep_pixels(source: Any) -> np.ndarray | None:
     return as_array(source) if is_deep(source) else None
 
 
-def _by_suffix(names: Texts) -> list[np.ndarray]:
+def _by_suffix(names: Paths) -> list[np.ndarray]:
     "The rows that may be deep, the likeliest first: TIFFs, unknown kinds, PNGs. NumPy compares the last four letters."
-    packed = np.frombuffer(names.packed.lower(), np.uint8)
-    ends = np.flatnonzero(packed == 0)
-    tails = packed.take(ends[:, None] + np.arange(-4, 0), mode="clip").view("S4").ravel()
+    letters = names.text.take(names.offsets[1:, None] + np.arange(-4, 0), mode="clip")
+    tails = np.frombuffer(letters.tobytes().lower(), "S4")
     is_eight_bit = np.isin(tails, [suffix[-4:].encode() for suffix in _EIGHT_BIT])
     is_tiff, is_png = np.isin(tails, [b".tif", b"tiff"]), tails == b".png"
     return [np.flatnonzero(kind) for kind in (is_tiff, ~(is_eight_bit | is_tiff | is_png), is_png)]

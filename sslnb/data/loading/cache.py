@@ -5,9 +5,8 @@
 # %% auto #0
 __all__ = ['log', 'Decoded', 'cache_root', 'Cached', 'list_cache', 'clear_cache', 'cached']
 
-# %% ../../../nbs/lib/data/loading/cache.ipynb #90191b8e
+# %% ../../../nbs/lib/data/loading/cache.ipynb #08dc7663
 import logging
-import os
 import shutil
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -16,12 +15,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 from filelock import FileLock, Timeout
 
 from ..decoding.decoder import UnreadableImage
 from ..images import Images, require_mostly_readable
-from ...files import atomic_write, read_record, write_record
+from ...files import atomic_write, cache_folder, read_record, write_record
 
 # %% ../../../nbs/lib/data/loading/cache.ipynb #f708f303
 log = logging.getLogger("sslnb")
@@ -53,10 +51,10 @@ class Decoded:
         sizes = [pixels.size for row in rows if (pixels := self.get(row)) is not None]
         return int(np.mean(sizes or [0]) * len(self.images))
 
-# %% ../../../nbs/lib/data/loading/cache.ipynb #863a4950
+# %% ../../../nbs/lib/data/loading/cache.ipynb #aeca58b6
 def cache_root() -> Path:
     "Where the cache is: $SSLNB_CACHE, or the user's cache folder."
-    return Path(os.environ.get("SSLNB_CACHE") or platformdirs.user_cache_dir("sslnb")).expanduser() / "decoded"
+    return cache_folder("decoded")
 
 
 class Cached(Decoded):
@@ -109,7 +107,7 @@ def _fill(source: Decoded, folder: Path, threads: int, on_progress: Callable[[fl
                         if not (folder / f"{chunk}.json").exists():
                             _write_chunk(source, folder, chunk, pool)
 
-# %% ../../../nbs/lib/data/loading/cache.ipynb #c8e948cd
+# %% ../../../nbs/lib/data/loading/cache.ipynb #527288fc
 def list_cache() -> list[dict[str, Any]]:
     "Each entry's `path`, `source`, `images`, `side`, `bytes` and `last_used` time, least recently used first."
     entries = []
@@ -126,7 +124,9 @@ def clear_cache() -> int:
     entries = list_cache()
     for entry in entries:
         shutil.rmtree(entry["path"], ignore_errors=True)
-    return sum(entry["bytes"] for entry in entries)
+    indexes = sum(file.stat().st_size for file in cache_folder("indexes").glob("*"))
+    shutil.rmtree(cache_folder("indexes"), ignore_errors=True)
+    return indexes + sum(entry["bytes"] for entry in entries)
 
 
 def _make_room(needed: int, folder: Path) -> bool:

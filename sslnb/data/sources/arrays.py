@@ -5,22 +5,25 @@
 # %% auto #0
 __all__ = ['Label', 'load_npy', 'Numbered', 'array_images', 'with_labels', 'dataset_images']
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #0d95db28
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #23811ef9
+import io
 import mmap
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from ..decoding.pixels import as_array, find_normalize, tensor_values, unnormalised
-from ..filenames import number_labels
 from ..images import Images, join
-from ..storage import Rows, Texts, digest, digest_each, files_at, unique_names
+from ..storage import Rows, digest, digest_each, files_at, unique_names
+from ..tables.labels import encode_labels
+from ..tables.paths import Paths
 from ...identity import name_of
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #6668c60d
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #e7a0bb29
 def load_npy(path: Path) -> np.ndarray:
     "The array in a `.npy` file, mapped read-only."
     try:
@@ -36,7 +39,7 @@ class Numbered(Rows):
     "Rows known by their index in something else, which they keep in any subset."
 
     def __init__(self, prefix: str, ids: np.ndarray) -> None:
-        self.ids, self.names = ids, Texts.of(map(str, ids.tolist()))
+        self.ids, self.names = ids, Paths.of(map(str, ids.tolist()))
         self.paths = self.names.under(prefix)
 
 
@@ -59,6 +62,12 @@ class _Array(Numbered):
     def digests(self) -> tuple[str, None]:
         images = map(self._image, range(len(self.ids)))
         return digest(self.array.shape[1:], self.array.dtype.str, digest_each(images)), None
+
+    def sizes(self) -> np.ndarray:
+        return np.full(len(self.ids), self.array[:1].nbytes)
+
+    def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
+        return io.BytesIO(self._image(row).tobytes())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (None if self.file else self.array, self.ids, self.file), {"names": self.names}
@@ -92,19 +101,15 @@ def array_images(array: Any) -> Images:
 
 def with_labels(images: Images, values: Any) -> Images:
     "`images` with one label each, as whole numbers or names."
-    values = np.asarray(values.cpu() if hasattr(values, "cpu") else values)
-    if values.shape not in ((len(images),), (len(images), 1)):
+    labels, classes = encode_labels(values)
+    if len(labels) != len(images):
         raise ValueError(
-            f"{images.description} has {len(images):,} images, but the labels have shape {values.shape}. "
+            f"{images.description} has {len(images):,} images, but the labels have shape {labels.shape}. "
             "Give one class for each image."
         )
-    if values.dtype.kind == "f" and (values % 1 > 0).any():
-        raise ValueError(f"The labels of {images.description} are fractions. Give class numbers or names.")
-    if values.dtype.kind == "S":
-        values = np.strings.decode(values)
-    return Images(images.rows, images.description, *number_labels(values.ravel().tolist()))
+    return images.with_metadata(images.metadata.with_labels(labels, classes))
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #7d4ae31a
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #1d2fc79d
 Label = int | float | str | None
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
@@ -151,6 +156,37 @@ class _Dataset(Numbered):
         transform_name = name_of(transform) if transform else transform
         return digest(type(self.dataset).__name__, len(self.dataset), self._content(), transform_name), None
 
+    @cached_property
+    def _behind(self) -> Rows | None:
+        "The files or the array that the items are made from, row for row, if the data set shows them."
+        if self.files is not None:
+            return self.files
+        samples = getattr(self.dataset, "samples", None)
+        if isinstance(samples, list) and len(samples) == len(self.dataset):
+            firsts = [sample[0] if isinstance(sample, tuple | list) else sample for sample in samples]
+            if all(isinstance(first, str | Path) for first in firsts) and Path(firsts[0]).is_file():
+                return files_at(str(Path(first).absolute()) for first in firsts).take(self.ids)
+        for data in (getattr(self.dataset, "data", ()), *getattr(self.dataset, "tensors", ())[:1]):
+            if getattr(data, "ndim", 0) >= 3 and len(data) == len(self.dataset):
+                values = tensor_values(data) if hasattr(data, "detach") else np.asarray(data)
+                return _Array(values[self.ids], self.ids, None)
+        return None
+
+    @cached_property
+    def _key(self) -> str:
+        return digest(type(self.dataset).__name__, len(self.dataset), self._content() or id(self.dataset))
+
+    def sizes(self) -> np.ndarray:
+        return np.zeros(len(self.ids), np.int64) if self._behind is None else self._behind.sizes()
+
+    def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
+        if self._behind is None:
+            return io.BytesIO(f"{self._key}/{self.ids[row]}".encode())
+        return self._behind.stored(row)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_behind"}
+
     def _content(self) -> str | None:
         "A digest of the array or the files behind the data set, or else of a few items if they are always the same."
         data = getattr(self.dataset, "data", None)
@@ -168,7 +204,7 @@ class _Dataset(Numbered):
             seed_generators(0)
             return digest(*(as_array(image) for image, _ in _probe(self.dataset).values()))
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #2beb43dd
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #44449792
 def _listed_labels(dataset: Any, probed: dict[int, Label]) -> list[Label] | None:
     "The labels that `dataset` lists, if those of the `probed` items agree with them."
     if getattr(dataset, "target_transform", None) is not None:
@@ -195,7 +231,7 @@ def _labels_of(dataset: Any) -> Sequence[Any] | None:
     return labels
 
 
-def dataset_images(dataset: Any) -> Images:
+def dataset_images(dataset: Any, with_its_labels: bool = True) -> Images:
     "Anything with a length and items by index."
     kind = f"{type(dataset).__module__}.{type(dataset).__name__}"
     if kind == "torch.utils.data.dataset.Subset":
@@ -204,15 +240,17 @@ def dataset_images(dataset: Any) -> Images:
         return join([dataset_images(part) for part in dataset.datasets])
     rows: Rows = _Dataset(dataset, np.arange(len(dataset)))
     if kind == "torchvision.datasets.folder.ImageFolder":
-        files = files_at([str(Path(path).absolute()) for path, _ in dataset.samples])
+        files = files_at(str(Path(path).absolute()) for path, _ in dataset.samples)
         is_plain = dataset.transform is None and getattr(dataset.loader, "__name__", "") == "default_loader"
         rows = files if is_plain else _Dataset(dataset, np.arange(len(dataset)), files)
     images = Images(rows, f"a {type(dataset).__name__}")
+    if not with_its_labels:
+        return images
     values = _labels_of(dataset)
     if values is None:
         return images
     names = None if getattr(dataset, "target_transform", None) else getattr(dataset, "classes", None)
     if isinstance(names, list | tuple) and all(isinstance(v, int) and v < len(names) for v in values if v is not None):
         labels = np.array([-1 if value is None else max(value, -1) for value in values])
-        return Images(rows, images.description, labels, unique_names([str(name) for name in names]))
-    return Images(rows, images.description, *number_labels(values))
+        return images.with_metadata(images.metadata.with_labels(labels, unique_names([str(name) for name in names])))
+    return with_labels(images, values)

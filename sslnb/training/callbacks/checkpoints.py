@@ -138,16 +138,21 @@ def resume(trainer: Trainer) -> None:
             callback.load_state_dict(state["callbacks"][name])
     log.info(f"Resumed from step {step}.")
 
-# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #ee39c6c4
+# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #3e1ebd09
 def monitored(settings: Settings, row: dict[str, float]) -> tuple[str, float] | None:
     "The watched metric's name and its value, signed so that more is better; None if `row` does not have it."
-    for name in [settings.monitor] if settings.monitor else ["top1", "knn_top1", "effective_rank"]:
+    for name in [settings.monitor] if settings.monitor else ["top1", "train_top1", "knn_top1", "effective_rank"]:
         if name in row:
             is_cost = "loss" in name or "error" in name
             if settings.monitor_mode != "auto":
                 is_cost = settings.monitor_mode == "min"
             return name, -row[name] if is_cost else row[name]
     return None
+
+
+def _is_on_test(trainer: Trainer) -> bool:
+    "Whether the run's scores are of test images, by which nothing may be chosen."
+    return bool(trainer.plan.record["evaluated_on"] == "test")
 
 
 class _Record(Callback):
@@ -165,7 +170,7 @@ class _Record(Callback):
 
 
 class BestCheckpoint(_Record):
-    "Keeps `best.pt`: the weights at the evaluation where the monitored metric was best."
+    "Keeps `best.pt`: the weights at the evaluation where the monitored metric was best, or the latest on a test split."
 
     evaluated_at = -1
 
@@ -173,9 +178,10 @@ class BestCheckpoint(_Record):
         self.evaluated_at = trainer.step
 
     def on_log(self, trainer: Trainer, row: dict[str, float]) -> None:
-        found = monitored(trainer.settings, row)
-        if found and found[1] > self.best and trainer.step == self.evaluated_at > 0:
-            self.best = found[1]
+        found = None if _is_on_test(trainer) else monitored(trainer.settings, row)
+        is_best = _is_on_test(trainer) or (found and found[1] > self.best)
+        if is_best and trainer.step == self.evaluated_at > 0:
+            self.best = found[1] if found else -math.inf
             if trainer.world.rank == 0:
                 state = model_state(trainer) | {"metrics": row}
                 write_checkpoint(checkpoint_path(trainer.run.path, "best"), state)
@@ -197,7 +203,7 @@ class EarlyStopping(_Record):
             if not settings.callbacks:  # a user's callback may yet log it
                 raise ValueError(f"monitor={settings.monitor!r} is never logged. {message}")
             log.warning(f"monitor has had no effect so far. {message}")
-        if found and trainer.step:
+        if found and trainer.step and not _is_on_test(trainer):
             self.best, self.waited = (found[1], 0) if found[1] > self.best else (self.best, self.waited + 1)
             if settings.patience and self.waited >= settings.patience:
                 log.warning(f"Finishing early at step {trainer.step}: no better {found[0]} in {self.waited} tries.")

@@ -6,7 +6,7 @@
 __all__ = ['log', 'KNN_K', 'spread', 'name_collapse', 'choose_images', 'Encoded', 'log_accuracy', 'Evaluation', 'probe_gradient',
            'OnlineProbe']
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #50a911f8
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #1f8ee311
 import logging
 from collections.abc import Iterable
 from contextlib import closing
@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ...analysis.knn import count_hits, knn_accuracy
+from ...analysis.knn import count_hits, knn_accuracy, knn_accuracy_within
 from ...analysis.rank import rankme
 from ...data.images import Images
 from ...data.loading.batch import TrainSampler, exactly_once
@@ -27,7 +27,7 @@ from ...data.loading.crops import labels_of
 from ...data.loading.loader import TrainLoader
 from ...extraction.inference import PlainBatch, infer, plain_batches
 from ..callback import Callback
-from ..plan import Plan
+from ..plan import Plan, can_vote
 from ..trainer import DIVERGED, Trainer
 
 # %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #57ed9d3e
@@ -50,7 +50,7 @@ def name_collapse(effective_rank: float, spread: float, most: int) -> str | None
         return f"the features use only {effective_rank:.1f} of {most} directions"
     return None
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #3a052a92
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #360795e9
 def choose_images(plan: Plan) -> tuple[Images, Images | None]:
     "The images to evaluate on, and those that vote for their classes, if there are labels."
     images, limit, rng = plan.images, plan.settings.eval_limit, np.random.default_rng(0)
@@ -61,7 +61,7 @@ def choose_images(plan: Plan) -> tuple[Images, Images | None]:
         count = min(limit, 2048, len(images) if images.labels is None else max(1, len(images) // 5))
         queries, order = images.subset(order[:count]), order[count:]
     order = order[labels_of(images)[order] >= 0][:limit]
-    return queries, images.subset(order) if len(order) and queries.labels is not None else None
+    return queries, images.subset(order) if len(order) and can_vote(images, queries) else None
 
 
 class Encoded(NamedTuple):
@@ -113,7 +113,7 @@ def log_accuracy(trainer: Trainer, prefix: str, scores: torch.Tensor) -> None:
         top1, top5 = count_hits(scores, np.arange(scores.shape[1]), labels) / count
         trainer.log(**{f"{prefix}top1": top1, f"{prefix}top5": top5})
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #aa119743
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #b1da93cc
 class Evaluation(Callback):
     "Sets `trainer.evaluation` for the callbacks after it, and logs the metrics above."
 
@@ -122,6 +122,8 @@ class Evaluation(Callback):
         self.encode_queries = _Encoder(self.queries)
         self.encode_voters = None if self.voters is None else _Encoder(self.voters)
         self.loader: TrainLoader | None = None
+        # A model that has learnt these very labels only shows how well it remembers them.
+        self.prefix = "train_" if plan.held_out is None and plan.method.needs_labels else ""
         forwards = len(self.queries) + len(self.voters or ()) + 2 * min(_LOSS_IMAGES, len(self.queries))
         affordable = 10 * forwards // (6 * plan.settings.batch_size)  # a step is 6 forwards an image
         asked = plan.settings.eval_every
@@ -148,9 +150,12 @@ class Evaluation(Callback):
             voters, share = self.encode_voters(trainer), world.share(len(labels))
             if count := int((labels[share] >= 0).sum()):
                 top1, top5 = knn_accuracy(*voters[:2], features[share], labels[share], KNN_K, device=world.device.where)
-                trainer.log(count, knn_top1=top1, knn_top5=top5)
+                trainer.log(count, **{f"{self.prefix}knn_top1": top1, f"{self.prefix}knn_top5": top5})
+        elif world.rank == 0 and (labels >= 0).sum() > 1:
+            top1, top5 = knn_accuracy_within(features, labels, KNN_K, device=world.device.where)
+            trainer.log(**{f"{self.prefix}knn_top1": top1, f"{self.prefix}knn_top5": top5})
         if (scores := trainer.method.class_scores(torch.from_numpy(features).to(world.device.where))) is not None:
-            log_accuracy(trainer, "", scores)
+            log_accuracy(trainer, self.prefix, scores)
         if world.rank == 0:
             rank, apart = rankme(features, world.device.where), spread(features)
             trainer.log(effective_rank=rank, spread=apart)

@@ -99,7 +99,7 @@ class TensorBoard(Callback):
     def on_run_end(self, trainer: Trainer) -> None:
         self.writer.close()
 
-# %% ../../../nbs/lib/training/callbacks/reporting.ipynb #1901015b
+# %% ../../../nbs/lib/training/callbacks/reporting.ipynb #737c0b2d
 def is_asked_to_stop(run: Run) -> bool:
     "Whether a signal, the launcher or `Run.stop` has asked."
     return stop_requested() or run.stop_request.exists()
@@ -123,7 +123,7 @@ class Progress(Callback):
         self.status.update(now=True, activity="evaluating")
 
     def on_log(self, trainer: Trainer, row: dict[str, float]) -> None:
-        shown = {name: row[name] for name in ("loss", "top1", "knn_top1", "images_per_s") if name in row}
+        shown = {name: row[name] for name in ("loss", "top1", "train_top1", "knn_top1", "images_per_s") if name in row}
         self.status.update(latest=self.status.fields.get("latest", {}) | shown)
 
 # %% ../../../nbs/lib/training/callbacks/reporting.ipynb #d0b9c611

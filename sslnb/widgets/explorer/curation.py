@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Analyses', 'Curation']
 
-# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #d943e3be
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #bc459240
 import os
 import reprlib
 from collections.abc import Iterable
@@ -14,9 +14,10 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from ...data.tables.labels import class_names
 from ...messages import unknown
 from ...results.clusters import Clusters
-from ...results.exports import class_names, write_csv
+from ...results.exports import write_csv
 from ...results.features import Features
 from ...results.findings import Findings
 from ...results.pictures import Pictures
@@ -37,7 +38,7 @@ class Analyses(Protocol):
     def find(self, what: str, pictures: Pictures) -> Findings: ...
     def embed(self, pixels: np.ndarray, pictures: Pictures) -> np.ndarray: ...
 
-# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #1e7d872c
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #83b333be
 _AT_ONCE = 20_000  # rows that are clustered before anything is shown
 
 
@@ -199,7 +200,7 @@ class Curation(Live):
         labels: Literal["clusters", "original"] = "clusters",
         overwrite: bool = False,
     ) -> Path:
-        "Write the images that are not excluded, or the `selection`, as a CSV of `path` and `label` for `train`."
+        "Write the images that are not excluded, or the `selection`, as a CSV with their splits and columns."
         path = Path(file).expanduser()
         if labels not in ("clusters", "original"):
             raise ValueError(unknown("kind of labels", labels, ["clusters", "original"]))
@@ -215,9 +216,9 @@ class Curation(Live):
         if labels == "clusters":
             self._need_clusters()
             group_names = [self.groups.name(group) for group in range(self.clusters.k)]
-            names = class_names(self.groups.of_row[rows].tolist(), group_names)
+            names = class_names(self.groups.of_row[rows], group_names)
         else:
             names = class_names(self.result.require_labels()[rows], self.result.classes)
-        write_csv(path, {"path": self.pictures.files(rows), "label": names})
+        write_csv(path, {"path": self.pictures.files(rows), "label": names}, self.result.metadata.take(rows))
         self._notice = f"Wrote {len(rows):,} images to {path}. Train on them with sslnb.train({str(path)!r})."
         return path

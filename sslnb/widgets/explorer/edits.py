@@ -20,7 +20,7 @@ from ...results.features import Features
 from ...results.result import Result
 from ...results.storage import MANIFEST
 
-# %% ../../../nbs/lib/widgets/explorer/edits.ipynb #bc0a2477
+# %% ../../../nbs/lib/widgets/explorer/edits.ipynb #a0e8bef7
 def sample_key(array: np.ndarray) -> str:
     "A hash of a few rows, which tells one model's features from another's."
     return digest(array.shape, np.asarray(array[:: 1 + len(array) // 64]))
@@ -30,7 +30,8 @@ def images_key(result: Result, features: Features | None) -> str:
     "A hash of the list of images, or of some of their numbers if they are not files."
     paths = result.paths
     if paths is not None and not Path(paths[0]).name.isdigit():
-        return digest(paths.text, paths.offsets)
+        whole = paths.spelt_out()
+        return digest(whole.text[whole.offsets[0] : whole.offsets[-1]], whole.offsets - whole.offsets[0])
     return sample_key(next(iter((features or result).arrays.values())))
 
 
