@@ -48,7 +48,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #e60d3af6
+# %% ../../nbs/lib/data/images.ipynb #dc1f89d2
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -136,7 +136,7 @@ class Images(Tabular):
 
     def _take(self, rows: np.ndarray) -> "Images":
         taken = self.rows.take(rows)
-        has_repeats = not (np.diff(rows) > 0).all() and len(np.unique(rows)) < len(rows)
+        has_repeats = not (rows[1:] > rows[:-1]).all() and len(np.unique(rows)) < len(rows)
         if has_repeats:
             taken.names = Paths.of(unique_names(list(taken.names)))
         apart = (*self.apart, self) if is_held_out(self._table.splits).any() else self.apart

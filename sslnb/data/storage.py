@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['unique_names', 'digest', 'digest_each', 'Rows', 'stat_files', 'Files', 'take_paths', 'files_at', 'Joined']
 
-# %% ../../nbs/lib/data/storage.ipynb #cf350be2
+# %% ../../nbs/lib/data/storage.ipynb #c00b818f
 import hashlib
 import os
 from abc import ABC, abstractmethod
@@ -15,7 +15,6 @@ from dataclasses import dataclass
 from typing import Any, BinaryIO, Self
 
 import numpy as np
-import pyarrow.compute as pc
 
 from .tables.paths import Paths
 
@@ -81,7 +80,7 @@ class Rows(ABC):
         "The bytes that make the image what it is."
         return self.open(row)
 
-# %% ../../nbs/lib/data/storage.ipynb #4d04f393
+# %% ../../nbs/lib/data/storage.ipynb #d6996ab3
 def _stat(path: str) -> tuple[int, int, int]:
     try:
         stat = os.stat(path)
@@ -127,13 +126,9 @@ def take_paths(source: Rows, rows: np.ndarray) -> tuple[Paths, Paths]:
 
 def files_at(paths: Iterable[str]) -> Files:
     "The files at these absolute, normalised paths, named from the deepest folder that holds them all."
-    paths = Paths.of(paths)
-    # What the first and the last in sorted order have in common, all have in common.
-    shared = os.path.commonprefix(list(pc.min_max(paths.array).as_py().values()))  # noqa: RUF071 (cut back below)
-    shared = shared[: shared.rfind(b"/") + 1]
-    names = Paths(pc.binary_replace_slice(paths.array, 0, len(shared), b"") if shared else paths.array)
-    root = paths.prefix + os.fsdecode(shared)
-    return Files(names.under(root), Paths.of(unique_names(list(names))) if names.has_repeats() else names)
+    paths = Paths.of(paths).below_shared_folder()
+    names = paths.under("")
+    return Files(paths, Paths.of(unique_names(list(names))) if names.has_repeats else names)
 
 # %% ../../nbs/lib/data/storage.ipynb #eccd9777
 class Joined(Rows):

@@ -219,6 +219,7 @@ def test_lists_beside_the_images_split_a_folder(tmp_path):
         'Field trip, 2024\n\n,Image,Notes,Class\n0,"img/a b.png","x, y",cat\n1,./img/2.png,, -ve \n',
         "sep=;\nphoto;class\nimg/a b.png;cat\nphoto;class\nimg/2.png;-ve",
         "img/a b.png\tcat\nimg/2.png\t-ve\n",
+        "cat\timg/a b.png\n-ve\timg/2.png\n",
         "# path label\nimg/a b.png cat\n# img/old.png cat\nimg/2.png   -ve\n",
         "mask,path,label\nimg/2.png,img/a b.png,cat\nimg/a b.png,img/2.png,-ve\n",
     ],
@@ -518,6 +519,17 @@ def test_packed_text_behaves_like_a_list(texts, data):
     rows = data.draw(st.lists(st.integers(0, len(texts) - 1)))
     assert list(Paths.of(texts)[np.array(rows, int)]) == [texts[row] for row in rows]
     assert Paths.of(texts)[::-1] == texts[::-1] and len(set(unique_names(texts))) == len(texts)
+
+
+@pytest.mark.parametrize("depths", [[0], [1], [3], [0, 1, 2]])
+def test_folders_and_repeats_of_many_paths(depths):
+    random = np.random.default_rng(0)
+    names = ["".join(f"{part}/" for part in random.integers(3, size=random.choice(depths))) for _ in range(3000)]
+    names = [f"{folder}{row}-é{'x' * (row % 20)}.png" for row, folder in enumerate(names)]
+    folders, places = Paths.of(names).folders
+    assert [folders[place] for place in places] == [name[: name.rfind("/") + 1] for name in names]
+    assert not Paths.of(names).has_repeats
+    assert all(Paths.of([*names, names[row]]).has_repeats for row in (0, 1, 19, 2999))
 
 
 @pytest.mark.parametrize("result", [Features.from_arrays(np.eye(3)), Clusters.in_memory({"assignments": np.arange(3)})])

@@ -93,6 +93,7 @@ def table(root, text, **arguments):
         ("a.png 0 1 0\nb.png 1 1 0\n", ["column_2", "column_3", "column_4"]),
         ("a.png,cat,7\nb.png,dog,8\n", ["column_2", "column_3"]),
         ("a.png c.png\nb.png d.png\n", ["column_2"]),
+        ("0,a.png\n1,b.png\n", ["column_1"]),
     ],
 )
 def test_a_column_that_is_not_named_label_is_metadata(four, text, columns):
@@ -139,6 +140,15 @@ def test_columns_get_types_that_lose_nothing(four):
         open_images(four / "t.csv", label="patients")
     with pytest.raises(ValueError, match="come with no table"):
         open_images(four, label="patient")
+
+
+def test_a_decimal_comma_is_read_unless_it_could_mark_thousands(four):
+    images = table(four, "path;dose;count;is_test\na.png;0,5;1,234;0,0\nb.png;12;2,000;1.0e+00\n", split="all")
+    assert [cells(images, name) for name in ("dose", "count", "split")] == [
+        [0.5, 12],
+        ["1,234", "2,000"],
+        ["train", "test"],
+    ]
 
 
 def test_a_row_for_each_box_gives_each_image_once(four):

@@ -36,10 +36,10 @@ def brief(text: str) -> str:
     text = text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ")
     return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", text)
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #5e5e15cd
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #3bdf0655
 def _each_once(images: Images) -> Images:
     "`images` with the rows that name one path made one."
-    if images.names.array is images.paths.array or not images.paths.has_repeats():  # names are always unique
+    if images.names.array is images.paths.array or not images.paths.has_repeats:  # names are always unique
         return images
     kept, table, disputed = merge_repeats(images.metadata, group_numbers(images.paths.array))
     text = f"{images.description} has {len(images):,} rows for {counted(len(kept), 'image')}, and each is taken once."

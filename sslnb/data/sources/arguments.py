@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['Relocate', 'is_there', 'Locator', 'SourceArgs']
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #1ca8782d
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #19529ede
 import os
+import re
 import stat
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from ..tables.columns import Sheet, find_heading, key, labelled_by
 from ..tables.paths import Paths
 from ...messages import unknown
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #5a7a1455
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #344392e7
 Relocate = tuple[str, str] | None
 
 
@@ -56,11 +57,16 @@ class Locator:
 
     def all(self, texts: Paths) -> Paths:
         "Each of `texts`, located."
-        letters, firsts = texts.text.tobytes(), texts.text.take(texts.offsets[:-1], mode="clip")
-        if not (self.relocate or ord("~") in firsts or any(mark in letters for mark in (b"\\", b"//", b"./"))):
-            if (firsts == ord("/")).all():
+        folders = texts.folders[0]
+        is_odd = (
+            self.relocate
+            or re.search(rb"\\", texts.text.data)
+            or any(re.search(r"^~|//|\./", each) for each in folders)
+        )
+        if not is_odd:
+            if all(folder.startswith("/") for folder in folders):
                 return texts
-            if ord("/") not in firsts:
+            if not any(folder.startswith("/") for folder in folders):
                 return texts.under(os.path.join(self.folder, ""))
         return Paths.of(map(self, texts))
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['rows_at', 'listed_images', 'sheet_images', 'file_images', 'result_images']
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #b1440ec2
+# %% ../../../nbs/lib/data/sources/tables.ipynb #32e7a77b
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from ..storage import Joined, Rows, files_at
 from ..tables.arrow import to_numpy
 from ..tables.columns import Sheet, image_heading, interpret, path_column
 from ..tables.paths import Paths, match_names
-from ..tables.readers import file_sheet
+from ..tables.readers import sheet_of
 from ..tables.table import Table, group_numbers
 from ..tables.tabular import Tabular
 from ...figures.summary import spread_rows
@@ -106,7 +107,28 @@ def _without_suffix(texts: Paths) -> list[int]:
         odd = to_numpy(pc.indices_nonzero(pc.invert(pc.ends_with(texts.array, usual)))).astype(np.int64)
     return [row for row, text in zip(odd.tolist(), texts[odd], strict=True) if not is_image(text)]
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #df94c024
+# %% ../../../nbs/lib/data/sources/tables.ipynb #7ceadd1d
+def _named_images(sheet: Sheet, heading: str, locate: Locator, may_search: bool) -> tuple[Images, np.ndarray | None]:
+    "The images in the column `heading`, and which rows those are if they had to be looked for."
+    texts = path_column(sheet, heading)
+    if _any_found(texts, locate):
+        for row in _without_suffix(texts):
+            if not locate.finds(texts[row]):
+                raise ValueError(f"{sheet.where(row)}: {texts[row][:80]!r} has no image's path. Fix or remove the row.")
+        return listed_images(texts, locate, sheet.name, by_folders=False), None
+    if not (may_search and locate.folder.is_dir()) or re.match(r"/|~|\.\.|\w+:", texts[0]):
+        raise _refuse_missing(texts, locate, sheet.name)
+    paths, found = _search(texts, locate.folder, sheet.name)
+    lost = np.setdiff1d(np.arange(len(texts)), found)
+    if len(lost) > len(found):
+        raise _refuse_missing(texts[lost], locate, sheet.name)
+    images = Images(files_at(paths), sheet.name)
+    if len(lost):
+        text = f"Left out: {counted(len(lost), 'row')} with no image below {locate.folder}"
+        images = images.with_notes(Note(f"{text}, such as {sheet.where(int(lost[0]))}: {texts[lost[0]]!r}."))
+    return images, found
+
+
 def sheet_images(
     sheet: Sheet, locate: Locator, args: SourceArgs, by_folders: bool = True, may_search: bool = True
 ) -> Images:
@@ -115,31 +137,21 @@ def sheet_images(
         raise ValueError(f"{sheet.name} lists no images.")
     args.meet_sheet(sheet)
     heading = image_heading(sheet, args.image)
-    texts, (table, has_splits, notes) = path_column(sheet, heading), interpret(sheet, heading, args.label)
-    if _any_found(texts, locate):
-        for row in _without_suffix(texts):
-            if not locate.finds(texts[row]):
-                raise ValueError(f"{sheet.where(row)}: {texts[row][:80]!r} has no image's path. Fix or remove the row.")
-    elif may_search and locate.folder.is_dir() and not re.match(r"/|~|\.\.|\w+:", texts[0]):
-        paths, found = _search(texts, locate.folder, sheet.name)
-        if 2 * len(found) < len(texts):
-            lost = np.setdiff1d(np.arange(len(texts)), found)
-            raise _refuse_missing(texts[lost], locate, sheet.name)
-        if len(lost := np.setdiff1d(np.arange(len(texts)), found)):
-            example = f"{sheet.where(int(lost[0]))}: {texts[lost[0]]!r}"
-            notes.append(
-                Note(f"Left out: {counted(len(lost), 'row')} with no image below {locate.folder}, such as {example}.")
-            )
-        texts, table, locate = paths, table.take(found), Locator(locate.folder)
-    images = listed_images(texts, locate, sheet.name, by_folders and not has_splits)
-    splits = np.maximum(table.splits, images.metadata.splits)
-    return images.with_metadata(table.with_splits(splits)).with_notes(*notes)
+    with ThreadPoolExecutor(1) as pool:  # the paths take about as long as all the other columns
+        interpreting = pool.submit(interpret, sheet, heading, args.label)
+        images, found = _named_images(sheet, heading, locate, may_search)
+        table, has_splits, notes = interpreting.result()
+    if found is not None:
+        table = table.take(found)
+    if by_folders and not has_splits:
+        table = table.with_splits(path_splits(images.names))
+    return images.with_metadata(table).with_notes(*notes)
 
 
 def file_images(path: Path, args: SourceArgs, by_folders: bool = True) -> Images:
     "The images that the table in a file lists."
     locate = args.locator(path.parent)
-    return sheet_images(file_sheet(path.read_bytes(), str(path), args.image, locate.finds), locate, args, by_folders)
+    return sheet_images(sheet_of(path, args.image, locate.finds), locate, args, by_folders)
 
 # %% ../../../nbs/lib/data/sources/tables.ipynb #759bd1da
 def result_images(result: Tabular, args: SourceArgs) -> Images:

@@ -7,18 +7,19 @@ __all__ = ['MOST_COLUMNS', 'PATH_NAMES', 'ID_NAMES', 'LABEL_NAMES', 'Sheet', 'ch
            'holds_pictures', 'choose_pictures', 'image_heading', 'NoImageColumn', 'path_column', 'split_of_cell',
            'read_splits', 'labelled_by', 'NotClasses', 'interpret']
 
-# %% ../../../nbs/lib/data/tables/columns.ipynb #210ca6f1
+# %% ../../../nbs/lib/data/tables/columns.ipynb #df4e199c
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from ..filenames import SPLIT_NAMES, SPLITS, is_image, split_named
-from .arrow import Column, distinct, is_text, sample_of, typed
+from .arrow import Column, distinct, each_at_once, in_one_piece, is_text, sample_of, typed
 from .labels import encode_labels, why_not_classes
 from .paths import Paths
 from .table import Table, group_numbers
@@ -139,10 +140,9 @@ def path_column(sheet: Sheet, heading: str) -> Paths:
         raise ValueError(f"{sheet.where(row)} has no image's path. Fix or remove the row.")
     return Paths(column if pa.types.is_large_binary(column.type) else column.cast(pa.large_string()))
 
-# %% ../../../nbs/lib/data/tables/columns.ipynb #4086ad53
+# %% ../../../nbs/lib/data/tables/columns.ipynb #c2669b5e
 _SURE, _LIKELY = ("split", "splits", "datasplit", "partition"), ("set", "subset", "usage", "phase")
-_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "x", "1", "1.0"], True)
-_FLAGS |= dict.fromkeys(["false", "f", "no", "n", "0", "0.0"], False)
+_FLAGS = dict.fromkeys(["true", "t", "yes", "y", "x"], True) | dict.fromkeys(["false", "f", "no", "n"], False)
 _OTHER_WORDS = {"dev": "val", "unlabeled": "train", "unlabelled": "train", "unused": "unused"}
 
 
@@ -157,9 +157,22 @@ def _flagged(heading: str) -> str | None:
     return split_named(re.sub(r"^(is|in|for|use(dfor|for)?)|(sample|case)s?$", "", key(heading)))
 
 
+def _truth(cell: object) -> bool | None:
+    with suppress(ValueError):
+        return {0.0: False, 1.0: True}.get(float(str(cell).replace(",", ".")))
+    return _FLAGS.get(str(cell).lower())
+
+
 def _is_flags(column: Column) -> bool:
     sample = sample_of(column)
-    return bool(sample) and all(str(value).lower() in _FLAGS for value in sample)
+    return bool(sample) and all(_truth(value) is not None for value in sample)
+
+
+def _encoded(column: Column) -> Column:
+    "`column` with each of its values once, so that several looks at them cost one."
+    if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
+        return column
+    return in_one_piece(column.dictionary_encode())
 
 
 def _codes(sheet: Sheet, heading: str, meaning: Callable[[object], str | None], blank: str | None) -> np.ndarray:
@@ -182,6 +195,7 @@ def _named_splits(sheet: Sheet, heading: str) -> np.ndarray | None:
     sample = [] if pa.types.is_nested(column.type) else sample_of(column)
     if not sample or not (key(heading) in _SURE or any(map(split_of_cell, sample))):
         return None
+    column = _encoded(column)
     values = distinct(column)[0]
     found, is_clean = set(map(split_of_cell, values)), all(map(split_of_cell, values))
     if key(heading) in _LIKELY:
@@ -194,7 +208,9 @@ def _named_splits(sheet: Sheet, heading: str) -> np.ndarray | None:
         is_split = is_clean and column.null_count > 0 and [str(value).lower() for value in values] != ["valid"]
     if not (is_split or key(heading) in _SURE):
         return None
-    return _codes(sheet, heading, split_of_cell, blank=None if "train" in found else "train")
+    return _codes(
+        replace(sheet, columns={heading: column}), heading, split_of_cell, blank=None if "train" in found else "train"
+    )
 
 
 def _flag_splits(sheet: Sheet, heading: str, flags: Collection[str]) -> np.ndarray | None:
@@ -210,8 +226,8 @@ def _flag_splits(sheet: Sheet, heading: str, flags: Collection[str]) -> np.ndarr
             "Rename it to is_val for the first, or to ok for the second."
         )
     otherwise = "test" if split == "train" else "train"
-    meanings = {text: split if flag else otherwise for text, flag in _FLAGS.items()}
-    return _codes(sheet, heading, lambda cell: meanings.get(str(cell).lower()), blank=otherwise)
+    meanings = {True: split, False: otherwise, None: None}
+    return _codes(sheet, heading, lambda cell: meanings[_truth(cell)], blank=otherwise)
 
 
 def read_splits(sheet: Sheet, headings: Collection[str]) -> tuple[np.ndarray | None, list[str]]:
@@ -233,7 +249,7 @@ def read_splits(sheet: Sheet, headings: Collection[str]) -> tuple[np.ndarray | N
         codes = np.where(codes > 0, codes, found[name])
     return codes, list(found)
 
-# %% ../../../nbs/lib/data/tables/columns.ipynb #96050d2f
+# %% ../../../nbs/lib/data/tables/columns.ipynb #b4cb827c
 LABEL_NAMES = (
     "label",
     "labels",
@@ -260,11 +276,6 @@ def _warn_of_spellings(classes: list[str], name: str) -> list[Note]:
     return []
 
 
-def _encoded(column: Column) -> Column:
-    "`column` with each of its values once, so that several looks at them cost one."
-    return column if pa.types.is_nested(column.type) or pa.types.is_null(column.type) else column.dictionary_encode()
-
-
 def labelled_by(table: Table, heading: str, column: Column, name: str) -> tuple[Table, list[Note]]:
     "`table` with the classes in `column`, which is headed `heading` in the source `name`."
     column = _encoded(column)
@@ -286,10 +297,11 @@ class NotClasses(ValueError):
 def _label_heading(sheet: Sheet, image: str | None, headings: list[str]) -> str | None:
     "Which of `headings` is the label. Two that are named so have to agree, unless one is `label` itself."
     if not sheet.has_header:
-        if len(headings) != 1 or next(iter(sheet.columns)) != image or _names_images(sheet.columns[headings[0]]):
+        if len(headings) != 1 or _names_images(column := sheet.columns[headings[0]]):
             return None
-        are_all_different = len(sheet) > 100 and len(distinct(sheet.columns[headings[0]])[0]) == len(sheet)
-        return None if are_all_different else headings[0]
+        values = distinct(column)[0]
+        is_index = next(iter(sheet.columns)) != image and all(str(value).isdigit() for value in values)
+        return None if len(values) == len(sheet) and (is_index or len(sheet) > 100) else headings[0]
     named = [name for name in _headed(LABEL_NAMES, headings) if not _names_images(sheet.columns[name])]
     if len(named) > 1 and key(named[0]) != "label":
         groupings = [group_numbers(sheet.columns[name]) for name in named]
@@ -297,7 +309,7 @@ def _label_heading(sheet: Sheet, image: str | None, headings: list[str]) -> str 
             return None
     return next(iter(named), None)
 
-# %% ../../../nbs/lib/data/tables/columns.ipynb #a23a0e30
+# %% ../../../nbs/lib/data/tables/columns.ipynb #ea469e1b
 def interpret(sheet: Sheet, image: str | None, label: str | None = None) -> tuple[Table, bool, list[Note]]:
     """The table that `sheet` says beside its column `image`, whether it has splits, and what a job should mention.
 
@@ -322,5 +334,5 @@ def interpret(sheet: Sheet, image: str | None, label: str | None = None) -> tupl
         name: sheet.columns[name] for name in headings if name != "label" or sheet.columns[name].null_count < len(sheet)
     }
     if sheet.is_plain_text:
-        columns = {name: typed(column) for name, column in columns.items()}
+        columns = dict(zip(columns, each_at_once(typed, columns.values()), strict=True))
     return table.with_columns(columns), codes is not None, notes

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 
 from .arrow import Column, in_one_piece, to_arrow, to_numpy
 
-# %% ../../../nbs/lib/data/tables/paths.ipynb #09182b88
+# %% ../../../nbs/lib/data/tables/paths.ipynb #13282219
 class Paths(Sequence[str]):
     "A read-only list of paths, each `prefix` and then a value of `array`. It also takes masks and arrays of rows."
 
@@ -67,7 +67,19 @@ class Paths(Sequence[str]):
 
     def under(self, prefix: str) -> "Paths":
         "The same paths after another prefix, sharing their memory."
-        return Paths(self.array, prefix)
+        paths = object.__new__(Paths)
+        vars(paths).update(vars(self), prefix=prefix)  # with what is known of their folders and repeats
+        return paths
+
+    def below_shared_folder(self) -> "Paths":
+        "The same paths, with the deepest folder that holds them all as the prefix."
+        folders, places = self.folders
+        shared = os.path.commonprefix(folders)  # noqa: RUF071 (it is cut back to a whole folder)
+        if not (shared := shared[: shared.rfind("/") + 1]):
+            return self
+        paths = Paths(pc.binary_replace_slice(self.array, 0, len(os.fsencode(shared)), b""), self.prefix + shared)
+        paths.folders, paths.has_repeats = ([folder[len(shared) :] for folder in folders], places), self.has_repeats
+        return paths
 
     def spelt_out(self) -> "Paths":
         "The same paths with the prefix in each value."
@@ -121,20 +133,40 @@ class Paths(Sequence[str]):
         "For each of these paths, its first row in `other`, or -1."
         return to_numpy(pc.index_in(self.spelt_out().array, other.spelt_out().array).cast(pa.int64()).fill_null(-1))
 
+    @cached_property
     def has_repeats(self) -> bool:
-        "Whether a path comes twice. Most lists are sorted, which is quicker to see."
-        is_sorted = len(self) < 2 or pc.all(pc.less(self.array[:-1], self.array[1:])).as_py()
-        return not is_sorted and len(self.array.unique()) < len(self)
+        "Whether a path comes twice. Their order, or their folders and last 16 bytes, nearly always rule that out."
+        starts, ends = self.offsets[:-1], self.offsets[1:]
+        if len(self) > 1000 and pc.all(pc.less(self.array[:-1], self.array[1:])).as_py():
+            return False
+        if len(self) > 1000 and (ends - starts).min() >= 8:
+            words = np.ndarray(len(self.text) - 7, np.uint64, self.text, strides=1)  # one starts at each byte
+            keys = self.folders[1].astype(np.uint64)
+            for places in (np.maximum(starts, ends - 16), ends - 8):
+                keys *= np.uint64(0x9E3779B97F4A7C15)
+                keys += words[places]
+            keys.sort()
+            if (keys[1:] != keys[:-1]).all():
+                return False
+        return len(self.array.unique()) < len(self)
 
     @cached_property
     def folders(self) -> tuple[list[str], np.ndarray]:
         "The folders after the prefix, each ending in `/` or empty, and each path's place among them."
-        starts, slashes = self.offsets[:-1], np.append(-1, np.flatnonzero(self.text == ord("/")))
-        if len(slashes) == 1:
+        starts, ends, blocks = self.offsets[:-1], self.offsets[1:], range(0, len(self.text) + 1, 1 << 18)
+        slashes = np.concatenate([np.flatnonzero(self.text[at : at + blocks.step] == ord("/")) + at for at in blocks])
+        if not len(slashes):
             return [""], np.zeros(len(self), np.int32)
-        cuts = np.maximum(starts, slashes[np.searchsorted(slashes, self.offsets[1:]) - 1] + 1)
-        halves = Paths.from_buffers(self.text, np.append(np.column_stack([starts, cuts]), self.offsets[-1]))
-        encoded = halves[::2].array.dictionary_encode()
+        depth = max(1, len(slashes) // max(1, len(self)))
+        firsts, lasts = slashes[::depth], slashes[depth - 1 :: depth]
+        is_even = len(firsts) == len(lasts) == len(self) and (firsts >= starts).all() and (lasts < ends).all()
+        if not is_even:  # the paths are of several depths
+            lasts = np.append(-1, slashes)[np.searchsorted(slashes, ends)]
+        cuts = np.maximum(starts, lasts + 1)
+        bounds = np.empty(2 * len(self) + 1, np.int64)  # each path's folder, and then its file's name
+        bounds[::2], bounds[1::2] = self.offsets, cuts
+        encoded = Paths.from_buffers(self.text, bounds).array.take(to_arrow(np.arange(0, 2 * len(self), 2)))
+        encoded = encoded.dictionary_encode()
         return list(Paths(encoded.dictionary)), to_numpy(encoded.indices)
 
 

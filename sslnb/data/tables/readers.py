@@ -6,8 +6,9 @@
 __all__ = ['TABLE_SUFFIXES', 'arrow_sheet', 'records_sheet', 'json_object', 'is_table_file', 'is_frame', 'file_sheet',
            'frame_sheet', 'sheet_of']
 
-# %% ../../../nbs/lib/data/tables/readers.ipynb #09b3ab29
+# %% ../../../nbs/lib/data/tables/readers.ipynb #973968c7
 import json
+import mmap
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ import pyarrow.parquet as pq
 
 from .arrow import Column, column_of, in_one_piece, to_numpy, unique_heading
 from .columns import Sheet, check_width
-from .delimited import read_delimited
+from .delimited import Content, read_delimited
 from .paths import Paths
 
 # %% ../../../nbs/lib/data/tables/readers.ipynb #5d605826
@@ -38,7 +39,7 @@ def arrow_sheet(table: pa.Table, name: str, features: Mapping[str, Any] | None =
     columns.pop("__index_level_0__", None)  # pandas' row numbers
     return Sheet(name, columns)
 
-# %% ../../../nbs/lib/data/tables/readers.ipynb #4c33cdf6
+# %% ../../../nbs/lib/data/tables/readers.ipynb #a9400538
 def records_sheet(records: Sequence[Mapping[str, Any]], name: str) -> Sheet:
     "The table with one of `records` in each row."
     headings = dict.fromkeys(heading for record in records for heading in record)
@@ -54,11 +55,13 @@ def json_object(text: bytes, where: str) -> dict[str, Any]:
         raise ValueError(f"{where} is not valid JSON: {error}.") from None
     if not isinstance(record, dict):
         raise ValueError(f'{where} is not a JSON object, such as {{"file_name": "a.png", "label": "cat"}}.')
-    return {name: json.dumps(value) if _holds_objects(value) else value for name, value in record.items()}
+    return {name: _cell(value) for name, value in record.items()}
 
 
-def _holds_objects(value: Any) -> bool:
-    return isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict | list) for each in value))
+def _cell(value: Any) -> Any:
+    if isinstance(value, dict) or (isinstance(value, list) and any(isinstance(each, dict | list) for each in value)):
+        return json.dumps(value)
+    return value.strip() if isinstance(value, str) else value
 
 
 def _json_lines(data: bytes, name: str) -> Sheet:
@@ -67,7 +70,7 @@ def _json_lines(data: bytes, name: str) -> Sheet:
     sheet.line_of = list(lines).__getitem__
     return sheet
 
-# %% ../../../nbs/lib/data/tables/readers.ipynb #6d447f7c
+# %% ../../../nbs/lib/data/tables/readers.ipynb #6e4b6f5c
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".lst", ".list", ".tab", ".jsonl", ".ndjson", ".parquet")
 
 
@@ -80,10 +83,10 @@ def is_frame(source: object) -> bool:
     return isinstance(source, pa.Table) or (hasattr(source, "columns") and hasattr(source, "dtypes"))
 
 
-def file_sheet(data: bytes, name: str, image: str | None, exists: Callable[[str], bool]) -> Sheet:
+def file_sheet(data: Content, name: str, image: str | None, exists: Callable[[str], bool]) -> Sheet:
     "The table in a file called `name`. `image` is a heading that it has, and `exists` knows the files."
     if name.lower().endswith((".jsonl", ".ndjson")):
-        return _json_lines(data, name)
+        return _json_lines(data[:], name)
     if not name.lower().endswith(".parquet"):
         return read_delimited(data, name, image, exists)
     try:
@@ -114,10 +117,16 @@ def frame_sheet(frame: Any) -> Sheet:
     return Sheet(name, columns)
 
 
+def _mapped(path: Path) -> Content:
+    with path.open("rb") as file:
+        is_large = path.stat().st_size > 1 << 20
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+
+
 def sheet_of(source: Any, image: str | None, exists: Callable[[str], bool]) -> Sheet:
     "The columns of a DataFrame, or of the table in a file."
     if is_frame(source):
         return frame_sheet(source)
     if not (isinstance(source, str | os.PathLike) and is_table_file(os.fspath(source))):
         raise TypeError(f"{source!r} is not a table. Give a DataFrame, or a CSV, Parquet or JSON Lines file.")
-    return file_sheet(Path(source).expanduser().read_bytes(), os.fspath(source), image, exists)
+    return file_sheet(_mapped(Path(source).expanduser()), os.fspath(source), image, exists)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RESERVED', 'Table', 'stacked_column', 'stack', 'group_numbers', 'merge_repeats', 'write_table', 'read_table']
 
-# %% ../../../nbs/lib/data/tables/table.ipynb #cceeea9e
+# %% ../../../nbs/lib/data/tables/table.ipynb #3e9dc294
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -22,6 +22,7 @@ from sslnb.data.tables.arrow import (
     Column,
     column_of,
     distinct,
+    each_at_once,
     in_one_piece,
     is_text,
     take,
@@ -37,7 +38,7 @@ from ...messages import listed
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../../nbs/lib/data/tables/table.ipynb #22d07f60
+# %% ../../../nbs/lib/data/tables/table.ipynb #f3417ae2
 RESERVED = ("path", "label", "split", ".class", ".digest")
 
 
@@ -129,11 +130,13 @@ class Table:
 
     def take(self, rows: np.ndarray) -> "Table":
         "Only these rows."
-        return replace(self, arrow=self.arrow.take(to_arrow(rows)))
+        indices = to_arrow(rows)
+        columns = each_at_once(lambda column: column.take(indices), self.arrow.columns)
+        return replace(self, arrow=pa.table(columns, self.arrow.column_names))
 
     def split_counts(self) -> str:
         "How many rows each split has, in words."
-        counts = np.bincount(self.splits, minlength=len(SPLIT_NAMES))
+        counts = [np.count_nonzero(self.splits == code) for code in range(len(SPLIT_NAMES))]
         return ", ".join(f"{count:,} {name}" for count, name in zip(counts, SPLIT_NAMES, strict=True) if count)
 
     def facts(self) -> dict[str, str]:

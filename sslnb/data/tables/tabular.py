@@ -26,7 +26,7 @@ from ...messages import unknown
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../../nbs/lib/data/tables/tabular.ipynb #d8d32085
+# %% ../../../nbs/lib/data/tables/tabular.ipynb #d5c22a57
 def _rows_for(paths: Paths, names: Paths, sheet: Sheet, folder: Path) -> np.ndarray:
     "For each of `paths`, its row among `names`, or -1."
     rows = np.maximum(paths.places_in(names), paths.places_in(names.under(f"{folder.absolute()}/")))
@@ -55,7 +55,7 @@ def join_sheet(
         raise ValueError("These rows have no paths to join by. Give a dict of columns, with one value for each row.")
     heading = image_heading(sheet, image)
     names, (given, _, _) = path_column(sheet, heading), interpret(sheet, heading, label)
-    if names.has_repeats():
+    if names.has_repeats:
         kept, given, _ = merge_repeats(given, group_numbers(names.array))
         names = names[kept]
     rows, is_asked = np.full(len(table), -1), np.ones(len(table), bool)
