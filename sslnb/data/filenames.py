@@ -4,18 +4,15 @@
 
 # %% auto #0
 __all__ = ['IMAGE_SUFFIXES', 'SPLITS', 'SPLIT_NAMES', 'is_image', 'is_hidden', 'split_named', 'split_mentioned', 'Place',
-           'places_of', 'split_codes', 'is_held_out', 'strictness', 'path_splits']
+           'places_of', 'split_codes', 'is_held_out', 'strictness']
 
-# %% ../../nbs/lib/data/filenames.ipynb #ca8904db
-import os
+# %% ../../nbs/lib/data/filenames.ipynb #638b98c7
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
-
-from .tables.paths import Paths
 
 # %% ../../nbs/lib/data/filenames.ipynb #c0920ec4
 IMAGE_SUFFIXES = (
@@ -146,11 +143,3 @@ def is_held_out(codes: np.ndarray) -> np.ndarray:
 def strictness(codes: np.ndarray) -> np.ndarray:
     "Which split an image has if it is given several: test before val, val before train, and train before unused."
     return np.array([1, 2, 3, 0])[codes]
-
-# %% ../../nbs/lib/data/filenames.ipynb #f8b47da4
-def path_splits(paths: Paths) -> np.ndarray:
-    "The split code of each of `paths`."
-    folders, rows = paths.folders
-    shared = len(os.path.commonprefix(folders).rpartition("/")[0])  # noqa: RUF071 (cut back to a whole folder)
-    places = places_of(folder[shared:] for folder in folders)
-    return split_codes(None if place.split == "unused" else place.split for place in places)[rows]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse_catalog', 'catalog_entry', 'split_in_name', 'is_opened', 'find_images']
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #857ef746
+# %% ../../../nbs/lib/data/sources/detection.ipynb #b66aaeff
 import json
 import os
 import re
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..archives import COMPRESSED, is_archive, picture_columns, refuse_compressed
-from ..filenames import SPLITS, is_image, path_splits, split_mentioned, split_named
+from ..filenames import SPLITS, is_image, split_mentioned, split_named
 from ..images import Images, join
 from .arguments import Locator, Relocate, SourceArgs
 from .arrays import array_images, dataset_images, load_npy, with_labels
@@ -29,6 +29,7 @@ from .tables import file_images, listed_images, result_images
 from ..storage import files_at
 from ..tables.paths import Paths
 from ..tables.readers import is_frame, is_table_file
+from ..tables.table import path_splits
 from ..tables.tabular import Tabular
 from ...messages import counted, unknown, without_credentials
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rows_at', 'listed_images', 'sheet_images', 'file_images', 'result_images']
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #32e7a77b
+# %% ../../../nbs/lib/data/sources/tables.ipynb #7d9eadeb
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from ..archives import indexes_of, members_of
-from ..filenames import is_image, path_splits
+from ..filenames import is_image
 from ..images import Images
 from .arguments import Locator, SourceArgs
 from .arrays import array_images, load_npy
@@ -26,7 +26,7 @@ from ..tables.arrow import to_numpy
 from ..tables.columns import Sheet, image_heading, interpret, path_column
 from ..tables.paths import Paths, match_names
 from ..tables.readers import sheet_of
-from ..tables.table import Table, group_numbers
+from ..tables.table import Table, group_numbers, path_splits
 from ..tables.tabular import Tabular
 from ...figures.summary import spread_rows
 from ...messages import Note, counted, without_credentials
