@@ -6,7 +6,7 @@
 __all__ = ['SPAN', 'COMPRESSED', 'read_span', 'refuse_compressed', 'picture_columns', 'encoded', 'is_archive', 'indexes_of',
            'spans_in', 'read_member', 'Members', 'members_of', 'archive_above', 'open_path']
 
-# %% ../../nbs/lib/data/archives.ipynb #16bcf510
+# %% ../../nbs/lib/data/archives.ipynb #d9a46e4a
 import io
 import os
 import shlex
@@ -29,9 +29,9 @@ import pyarrow.parquet as pq
 from .filenames import is_hidden, is_image
 from .storage import Files, Rows, digest, stat_files, take_paths
 from .tables.arrow import to_arrow, to_numpy
-from .tables.columns import holds_pictures
 from .tables.paths import Paths
 from .tables.readers import arrow_sheet, json_object, records_sheet
+from .tables.sheet import holds_pictures
 from ..files import atomic_write, cache_folder
 
 # %% ../../nbs/lib/data/archives.ipynb #57fccb15

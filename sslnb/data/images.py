@@ -48,7 +48,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #dc1f89d2
+# %% ../../nbs/lib/data/images.ipynb #d9c7cacd
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -83,7 +83,7 @@ class Images(Tabular):
     def summary(self) -> str:
         "What was read and what was left out, in a few lines for a job to open with."
         table, facts = self._table, [counted(len(self), "image")]
-        if table.splits.min() < table.splits.max():
+        if len(np.unique(table.splits)) > 1:
             facts[0] += f" ({table.split_counts()})"
         elif table.splits.any():
             facts[0] += f" (all {SPLIT_NAMES[table.splits[0]]})"

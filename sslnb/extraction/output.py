@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PER_IMAGE', 'Piece', 'Parts', 'deal', 'describe_images', 'Target']
 
-# %% ../../nbs/lib/extraction/output.ipynb #f67d52d7
+# %% ../../nbs/lib/extraction/output.ipynb #33b810ba
 import json
 import math
 import re
@@ -23,7 +23,6 @@ from ..data.images import Images, require_mostly_readable
 from ..data.loading.batch import exactly_once
 from ..data.storage import digest
 from ..data.tables.paths import Paths
-from ..data.tables.table import Table
 from .extractors import Extractor
 from ..files import FORMAT, atomic_write, read_record, write_record
 from ..results.result import Result
@@ -100,7 +99,7 @@ def deal(gaps: Sequence[slice], batch_size: int, world: World) -> list[range]:
     runs = world.size * max(1, math.ceil(len(batches) / (world.size * _RUN)))
     return [batch for i, batch in enumerate(batches) if i * runs // len(batches) % world.size == world.rank]
 
-# %% ../../nbs/lib/extraction/output.ipynb #5cccf2ca
+# %% ../../nbs/lib/extraction/output.ipynb #40d0f4ed
 def describe_images(images: Images) -> dict[str, Any]:
     "The data's half of a `source`, from a fresh look at the files."
     images.refresh()
@@ -165,14 +164,12 @@ class Target:
         "Whether the folder holds this very result."
         return self.source["files"] is not None and self.differences() == []
 
-    def _table_of(self, rows: np.ndarray) -> Table:
-        table = self.images.metadata
-        return table if len(rows) == len(table) else table.take(rows)
-
     def _with_new_table(self) -> Result | None:
         "The stored rows with the images' splits and columns, if those are not what it has."
         stored = self.extractor.open(self.folder)
-        now = self._table_of(np.flatnonzero(self.images.paths.places_in(Paths.of(stored.skipped)) < 0))
+        now = self.images.metadata
+        if stored.skipped:
+            now = now.take(np.flatnonzero(self.images.paths.places_in(Paths.of(stored.skipped)) < 0))
         table = stored.metadata.with_splits(now.splits).with_columns(now.columns)
         return None if table.arrow.equals(stored.metadata.arrow) else stored.with_metadata(table)
 
@@ -203,7 +200,8 @@ class Target:
             if not len(kept):  # one unreadable file, listed many times
                 require_mostly_readable(skipped, len(skipped), images.description)
             self._remove_per_image()
-            about = {"metadata": self._table_of(kept).with_digests(digests), "skipped": skipped, "source": self.source}
+            table = images.metadata if len(kept) == len(images) else images.metadata.take(kept)
+            about = {"metadata": table.with_digests(digests), "skipped": skipped, "source": self.source}
             self.extractor.write(self.folder, self.parts.blocks, rows=len(kept), **about)
         elif renewed := self._with_new_table():
             renewed.save(self.folder)

@@ -43,7 +43,7 @@ def write_csv(file: str | Path, columns: Mapping[str, Iterable[object]], table: 
         text.detach()
     return path
 
-# %% ../../nbs/lib/results/exports.ipynb #faf8abe8
+# %% ../../nbs/lib/results/exports.ipynb #8fe863bb
 def _written_before(record: Path) -> list[str]:
     "The names in an export's hidden record."
     return read_record(record, "export")["files"] if record.exists() else []
@@ -85,7 +85,7 @@ def rows_by_split(table: Table, split: str) -> dict[str, np.ndarray]:
     "The rows to write under each split's name. All go under a `split` that is held out, and else each under its own."
     if (named := split_named(split)) is None:
         raise ValueError(unknown("split", split, SPLITS))
-    if named != "train" or not table.splits.any():
+    if named != "train" or not table.splits.any() or (table.splits == len(SPLITS)).all():
         return {split.lower(): np.arange(len(table))}
     found = {name: np.flatnonzero(table.splits == code) for code, name in enumerate(SPLITS)}
     return {name: rows for name, rows in found.items() if len(rows)}
@@ -104,11 +104,12 @@ def leave_columns(folder: Path, name: str, table: Table) -> None:
 def write_file_list(folder: str | Path, table: Table, labels: np.ndarray, split: str = "train") -> Path:
     "A data set in VISSL's form: `{split}_images.npy` and `{split}_labels.npy` for each split of `table`."
     folder = Path(folder).expanduser()
-    for name, rows in rows_by_split(table, split).items():
-        part = table.take(rows)
-        arrays = {f"{name}_labels.npy": labels[rows], f"{name}_images.npy": absolute(part.paths or ())}
-        write_arrays(folder, f"{name}_list", arrays)
-        leave_columns(folder, name, part)
+    parts, paths, arrays = rows_by_split(table, split), table.paths or Paths.of([]), dict[str, np.ndarray]()
+    for name, rows in parts.items():
+        arrays |= {f"{name}_labels.npy": labels[rows], f"{name}_images.npy": absolute(paths[rows])}
+    first = next(iter(parts))  # One record lists all the splits, so that the next export replaces them together.
+    write_arrays(folder, f"{first}_list", arrays)
+    leave_columns(folder, first, table)
     return folder
 
 # %% ../../nbs/lib/results/exports.ipynb #e14d135d

@@ -84,7 +84,7 @@ EXPORTS = {
     "dataset": lambda images, place: as_result(images).save_as_dataset(place / "set"),
     "links": lambda images, place: as_result(images).save_as_links(place / "links"),
     "stored": lambda images, place: Clusters(as_result(images).save(place / "clusters").path),
-    "its folder": lambda images, place: as_result(images).save(place / "clusters").path,
+    "its table": lambda images, place: as_result(images).save(place / "clusters").path / "table.parquet",
     "frame": lambda images, place: images.table,
     "parquet": through_frame,
     "explorer": through_explorer,
@@ -202,6 +202,17 @@ def test_files_that_agree_in_size_and_in_the_middle_are_told_apart(tmp_path):
     assert open_data(Settings(data=tmp_path)).images.names == ["train/1.bmp", "train/3.bmp"]
 
 
+class Wrapped:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return transforms.RandomHorizontalFlip()(self.inner[index])
+
+
 def test_images_in_memory_are_known_by_what_they_are():
     array = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
     tensors, fake = TensorDataset(torch.from_numpy(array).permute(0, 3, 1, 2)), FakeData(12, (3, 8, 8))
@@ -213,6 +224,9 @@ def test_images_in_memory_are_known_by_what_they_are():
         assert [
             path.rpartition("/")[2] for path in open_data(Settings(data=data, val_data=val_data)).images.paths
         ] == list("01234567")
+    pictures = list(map(Image.fromarray, array))
+    for kind in (list, Wrapped):
+        assert len(open_data(Settings(data=kind(pictures), val_data=kind(pictures[8:]))).images) == 8
     assert len(open_data(Settings(data=fake, val_data=FakeData(12, (3, 8, 8), random_offset=99))).images) == 12
 
 
@@ -233,6 +247,12 @@ def test_neither_the_val_nor_the_test_rows_of_val_data_are_trained_on(photos):
         ("Valid Set", ["no", "yes"], "val"),
         ("split", ["", "test"], "test"),
         ("remark", ["", "validation"], "val"),
+        ("dataset", ["train_val", "external_test"], "test"),
+        ("source", ["train", "external_test"], "test"),
+        ("fold", ["3", "test"], "test"),
+        ("test_flag", ["0", "1"], "test"),
+        ("is_test_patient", ["0", "1"], "test"),
+        ("is_dev", ["0", "1"], "val"),
         ("Usage", ["Training", "PublicTest"], "test"),
     ],
 )
@@ -240,6 +260,30 @@ def test_a_column_that_marks_held_out_rows(photos, column, cells, split):
     rows = [f"{path},{cells[int(path.stem) == 4]}" for path in sorted(photos.glob("train/*/*"))]
     (photos / "list.csv").write_text("\n".join([f"path,{column}", *rows]))
     assert numbers(open_images(photos / "list.csv", split)) == [4] and len(open_images(photos / "list.csv")) == 17
+    frame = pd.read_csv(photos / "list.csv", dtype=str).fillna("")
+    assert numbers(open_images(frame, split)) == [4]
+    assert numbers(open_images(open_images(photos).with_columns({column: frame[column]}), split)) == [4]
+
+
+@pytest.mark.parametrize(("column", "cells"), [("set", ["development", "test"]), ("train_test_split", [0, 1])])
+def test_a_column_that_may_mark_them_is_refused(photos, column, cells):
+    with pytest.raises(ValueError, match="is no split"):
+        open_images(pd.DataFrame({"path": sorted(photos.glob("train/a/*"))[:2], column: cells}))
+
+
+def test_all_that_val_data_lists_is_held_out_whichever_folder_it_is_in(photos):
+    files = [photos / "train/a/00.png", photos / "train/b/01.png", photos / "test/a/18.png"]
+    pd.DataFrame({"path": files}).to_csv(photos / "fold0.csv")
+    for val_data in (files, photos / "fold0.csv", open_images(files, "all"), open_images(files, "all").table):
+        assert trained_on(photos / "train", val_data=val_data) == set(range(2, 18))
+    assert trained_on(photos, val_data=photos) == trained_on(ImageFolder(photos)) == set(range(18))
+
+
+def test_an_export_replaces_every_split_of_the_one_before(photos, tmp_path):
+    images = open_images(photos, "all").with_columns({"year": 2020})
+    as_result(images).save_as_dataset(tmp_path / "set")
+    as_result(images[:4].with_columns({"split": "train"})).save_as_dataset(tmp_path / "set")
+    assert open_images(tmp_path / "set", "all").table["split"].tolist() == ["train"] * 4
 
 
 def test_held_out_images_are_trained_on_only_when_the_user_says_so(photos):

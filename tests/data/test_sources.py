@@ -127,6 +127,7 @@ def test_opening_stats_no_file_and_both_hashes_share_one_pass(tmp_path, monkeypa
         ("control placebo test", {"train": [0, 1, 2]}),
         ("cat dog test/cat", {"train": [0, 1], "test": [2]}),
         ("cat dog val test", {"train": [0, 1], "val": [2], "test": [3]}),
+        ("train/a dev/a", {"train": [0], "val": [1]}),
         ("photos test", {"train": [0], "test": [1]}),
         ("train/control train/test test/control test/test", {"train": [0, 1], "test": [2, 3]}),
         ("train/bus train/train test/bus test/train", {"train": [0, 1], "test": [2, 3]}),

@@ -89,7 +89,8 @@ def table(root, text, **arguments):
         ("path,phase,test\na.png,G1,PCR\nb.png,S,swab\n", ["phase", "test"]),
         ("path,arm,status\na.png,control,valid\nb.png,test,invalid\n", ["arm", "status"]),
         ("path,bus,train\na.png,0,1\nb.png,1,0\n", ["bus", "train"]),
-        ("path,category,target\na.png,cat,0\nb.png,dog,0\n", ["category", "target"]),
+        ("path,test_positive,slide\na.png,0,1.1\nb.png,1,1.10\n", ["test_positive", "slide"]),
+        ('path,notes\na.png,"as in\nb.png"\nb.png,\n', ["notes"]),
         ("a.png 0 1 0\nb.png 1 1 0\n", ["column_2", "column_3", "column_4"]),
         ("a.png,cat,7\nb.png,dog,8\n", ["column_2", "column_3"]),
         ("a.png c.png\nb.png d.png\n", ["column_2"]),
@@ -103,7 +104,7 @@ def test_a_column_that_is_not_named_label_is_metadata(four, text, columns):
 
 
 @pytest.mark.parametrize(
-    "labels", [["road|river", "river|road"], ["road;river", "road"], ["haze water", "haze", "water"], ["0.5", "12.25"]]
+    "labels", [["road|river", "river|road"], ["road;river", "road"], ["haze water", "water haze"], ["0.5", "12.25"]]
 )
 def test_tags_and_measurements_are_never_classes(four, labels):
     text = "path,labels\n" + "".join(f"{name}.png,{label}\n" for name, label in zip("abcd", labels, strict=False))
@@ -121,6 +122,7 @@ def test_tags_and_measurements_are_never_classes(four, labels):
         (["-2", "-1", "0"], ["-2", "-1", "0"]),
         (["0", "-1", "NA", "2"], ["0", None, None, "2"]),
         (["NA", "EU", "", "N/A"], ["NA", "EU", None, None]),
+        (["Aves;Corvus", "Aves;Pica", "[unknown]"], ["Aves;Corvus", "Aves;Pica", "[unknown]"]),
         (['"shark, tiger"', "snow leopard", "007"], ["shark, tiger", "snow leopard", "007"]),
     ],
 )
@@ -140,6 +142,46 @@ def test_columns_get_types_that_lose_nothing(four):
         open_images(four / "t.csv", label="patients")
     with pytest.raises(ValueError, match="come with no table"):
         open_images(four, label="patient")
+
+
+@pytest.mark.parametrize(
+    ("text", "label"),
+    [
+        ("path,class,category\na.png,cat,pet\nb.png,dog,pet\nc.png,fox,wild\n", "class"),
+        ("path,label\na.png,tumour\nb.png,stroma\nc.png,tumour stroma\n", "label"),
+    ],
+)
+def test_labels_that_are_in_doubt_are_asked_for(four, text, label):
+    with pytest.warns(UserWarning, match=f"label='{label}'"):
+        assert table(four, text).labels is None
+    assert len(table(four, text, label=label).classes) == 3
+
+
+def test_ids_that_look_like_numbers_stay_apart(four):
+    images = table(four, "path,slide,well,dose\na.png,1.1,1E2,0.50\nb.png,1.10,10E1,2\n")
+    assert [cells(images, name) for name in ("slide", "well", "dose")] == [["1.1", "1.10"], ["1E2", "10E1"], [0.5, 2]]
+
+
+def test_whatever_pandas_keeps_in_a_column_can_be_stored(four):
+    ages = pd.Series([5, 15, 25, 35])
+    columns = {"band": pd.cut(ages, [0, 20, 40]), "day": pd.to_datetime(ages * 3, unit="D")}
+    columns |= {"month": columns["day"].dt.to_period("M"), "tags": [["a"], [], ["b", "c"], None], "extra": [{}] * 4}
+    frame = pd.DataFrame({"path": sorted(four.iterdir()), "dose": pd.array([1, None, 0, 2]), **columns})
+    for images in (open_images(frame), open_images(four).with_columns(dict(frame.drop(columns="path")))):
+        stored = sslnb.Features.in_memory({"x": np.eye(4)}, metadata=images.metadata).save(four / ".out")
+        assert cells(stored, "band") == ["(0, 20]"] * 2 + ["(20, 40]"] * 2 and cells(stored, "month")[0] == "1970-01"
+        assert cells(stored, "day") == columns["day"].tolist() and list(stored.table["tags"][2]) == ["b", "c"]
+        assert seeds(images[images.table["dose"] > 0]) == [0, 3] and len(images.hold_out(0.5, by="month")[1]) == 2
+    assert open_images(frame, label="band").classes == ["(0, 20]", "(20, 40]"] and "0 images" in images[[]].summary()
+
+
+def test_a_reordered_series_is_not_taken_by_position(four):
+    images = open_images(four).with_columns({"age": [4, 3, 2, 1]})
+    ages = images.table.sort_values("age")["age"]
+    for use in (lambda: images[ages > 2], lambda: images.with_columns({"years": ages})):
+        with pytest.raises(ValueError, match="sort_index"):
+            use()
+    assert seeds(images[(ages > 2).sort_index()]) == [0, 1]
 
 
 def test_a_decimal_comma_is_read_unless_it_could_mark_thousands(four):
@@ -346,7 +388,10 @@ def test_masks_are_left_out_aloud(tmp_path, image, its_mask, classes):
         assert seeds(images) == [0, 1, 2, 3] and images.classes == classes
 
 
-@pytest.mark.parametrize("folders", [["mask", "bare"], ["label_0", "label_1"], ["with_mask", "without_mask"]])
+@pytest.mark.parametrize(
+    "folders",
+    [["mask", "bare"], ["label_0", "label_1"], ["with_mask", "without_mask"], ["good_images", "label_missing"]],
+)
 def test_classes_with_names_like_masks_are_classes(tmp_path, folders):
     write(tmp_path, {f"{folder}/{n}.png": noise(2 * place + n) for place, folder in enumerate(folders) for n in (0, 1)})
     assert open_images(tmp_path).classes == sorted(folders) and len(open_images(tmp_path)) == 4

@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['sample_folder', 'brief', 'open_splits', 'limited', 'read_split', 'open_images', 'open_apart', 'trainable']
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #998dea18
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #d1114f2d
 import os
 import re
 import warnings
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
@@ -21,6 +22,7 @@ from ..images import Images
 from ..overlap import with_copies_held_out
 from .arguments import SourceArgs
 from .detection import find_images, is_opened, parse_catalog, split_in_name
+from ..tables.readers import is_frame
 from ..tables.table import group_numbers, merge_repeats
 from ...messages import Note, counted, listed, unknown
 
@@ -167,15 +169,17 @@ def open_images(
     _warn(source, [images])
     return images
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #e40c268d
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #d19b21ad
 def open_apart(data: Any, val_data: Any, args: SourceArgs) -> dict[str, Images]:
     "The splits of `data`, with those of `val_data` in the place of its held-out ones if it is given."
     splits = {} if data is None else _splits(_find(data, args))
     if val_data is None:
         return splits
-    given = _find(val_data, args)
-    if not is_held_out(given.metadata.splits).any():
-        given = given.with_splits(SPLITS.index("test" if split_in_name(val_data) == "test" else "val"))
+    given = _find(val_data, replace(args, is_val_data=True))
+    codes = given.metadata.splits
+    if not is_held_out(codes).any() or is_opened(val_data) or is_frame(val_data):
+        code = SPLITS.index("test" if split_in_name(val_data) == "test" else "val")
+        given = given.with_splits(np.where(is_held_out(codes), codes, code))
     held_out = {name: part for name, part in _splits(given).items() if name != "train"}
     return {"train": splits["train"].kept_from(given)} | held_out if "train" in splits else held_out
 

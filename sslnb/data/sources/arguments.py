@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Relocate', 'is_there', 'Locator', 'SourceArgs']
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #19529ede
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #4d55e137
 import os
 import re
 import stat
@@ -16,11 +16,12 @@ from pathlib import Path
 
 from ..filenames import is_image
 from ..images import Images
-from ..tables.columns import Sheet, find_heading, key, labelled_by
+from ..tables.columns import labelled_by
 from ..tables.paths import Paths
+from ..tables.sheet import Sheet, find_heading, key
 from ...messages import unknown
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #344392e7
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #4b280716
 Relocate = tuple[str, str] | None
 
 
@@ -36,10 +37,13 @@ def is_there(path: str) -> bool:
 
 @dataclass
 class Locator:
-    "Turns listed paths into absolute ones: from `folder`, after swapping the prefix that `relocate` names."
+    """Turns listed paths into absolute ones: from `folder`, after swapping the prefix that `relocate` names.
+
+    With `gives_splits`, the folders on the way say which images are held out."""
 
     folder: Path
     relocate: Relocate = None
+    gives_splits: bool = True
 
     def __call__(self, text: str) -> str:
         if "\\" in text and not os.path.lexists(self.folder / text):
@@ -70,7 +74,7 @@ class Locator:
                 return texts.under(os.path.join(self.folder, ""))
         return Paths.of(map(self, texts))
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #0f7206cb
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #25500fe7
 @dataclass
 class SourceArgs:
     "`used` gathers the names of the arguments that have been applied, and `offered` the columns that were met."
@@ -79,6 +83,7 @@ class SourceArgs:
     image: str | None = None
     root: Path | None = None
     relocate: Relocate = None
+    is_val_data: bool = False  # All that it lists is held out, in whichever folder it lies.
     used: set[str] = field(default_factory=set)
     offered: dict[str, None] = field(default_factory=dict)
 
@@ -111,10 +116,10 @@ class SourceArgs:
                     f"{name}={str(value)!r} is about a table, and these images come with none. Leave it out."
                 )
 
-    def locator(self, folder: Path) -> Locator:
+    def locator(self, folder: Path, gives_splits: bool = True) -> Locator:
         "The way to the files of a list that lies in `folder`."
         self.used.add("root")
-        return Locator(self.root or folder, self.relocate)
+        return Locator(self.root or folder, self.relocate, gives_splits and not self.is_val_data)
 
     def meet(self, headings: Iterable[str]) -> str | None:
         "Take note of some columns, and return the one that `label` names, if any."

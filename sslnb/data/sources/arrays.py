@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Label', 'load_npy', 'Numbered', 'array_images', 'with_labels', 'dataset_images']
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #23811ef9
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #851e0334
 import io
 import mmap
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -21,6 +21,7 @@ from ..images import Images, join
 from ..storage import Rows, digest, digest_each, files_at, unique_names
 from ..tables.labels import encode_labels
 from ..tables.paths import Paths
+from ..tables.table import path_splits
 from ...identity import name_of
 
 # %% ../../../nbs/lib/data/sources/arrays.ipynb #e7a0bb29
@@ -109,7 +110,7 @@ def with_labels(images: Images, values: Any) -> Images:
         )
     return images.with_metadata(images.metadata.with_labels(labels, classes))
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #1d2fc79d
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #dab4884c
 Label = int | float | str | None
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
@@ -134,6 +135,15 @@ def _probe(dataset: Any) -> dict[int, tuple[Any, Label]]:
         with suppress(Exception):
             items[index] = _image_and_label(dataset[index])
     return items
+
+
+@contextmanager
+def _seeded() -> Iterator[None]:
+    from sslnb.runtime.seeding import generators_kept, seed_generators  # which imports torch
+
+    with generators_kept():
+        seed_generators(0)
+        yield
 
 
 class _Dataset(Numbered):
@@ -173,16 +183,19 @@ class _Dataset(Numbered):
         return None
 
     @cached_property
-    def _key(self) -> str:
-        return digest(type(self.dataset).__name__, len(self.dataset), self._content() or id(self.dataset))
+    def _is_repeatable(self) -> bool:
+        return self._content() is not None
 
     def sizes(self) -> np.ndarray:
         return np.zeros(len(self.ids), np.int64) if self._behind is None else self._behind.sizes()
 
     def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
-        if self._behind is None:
-            return io.BytesIO(f"{self._key}/{self.ids[row]}".encode())
-        return self._behind.stored(row)
+        if self._behind is not None:
+            return self._behind.stored(row)
+        if self._is_repeatable:
+            with suppress(Exception), _seeded(), self.open(row) as image:  # Whoever trains on it names the error.
+                return io.BytesIO(as_array(image).tobytes())
+        return io.BytesIO(f"{id(self.dataset)}/{self.ids[row]}".encode())
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_behind"}
@@ -198,13 +211,10 @@ class _Dataset(Numbered):
         return reads.pop() if len(reads) == 1 else None
 
     def _seeded_read(self) -> str:
-        from sslnb.runtime.seeding import generators_kept, seed_generators  # which imports torch
-
-        with generators_kept():
-            seed_generators(0)
+        with _seeded():
             return digest(*(as_array(image) for image, _ in _probe(self.dataset).values()))
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #44449792
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #91f842c4
 def _listed_labels(dataset: Any, probed: dict[int, Label]) -> list[Label] | None:
     "The labels that `dataset` lists, if those of the `probed` items agree with them."
     if getattr(dataset, "target_transform", None) is not None:
@@ -244,6 +254,8 @@ def dataset_images(dataset: Any, with_its_labels: bool = True) -> Images:
         is_plain = dataset.transform is None and getattr(dataset.loader, "__name__", "") == "default_loader"
         rows = files if is_plain else _Dataset(dataset, np.arange(len(dataset)), files)
     images = Images(rows, f"a {type(dataset).__name__}")
+    if kind == "torchvision.datasets.folder.ImageFolder":  # which may have been given the folder above the splits
+        images = images.with_splits(path_splits(rows.names))
     if not with_its_labels:
         return images
     values = _labels_of(dataset)

@@ -107,7 +107,7 @@ def _several(sources: Sequence[Any], args: SourceArgs) -> Images:
         codes[:] = 0
     return _joined(sources, [SPLITS[code] for code in codes], args)
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #a1fa8801
+# %% ../../../nbs/lib/data/sources/detection.ipynb #d8df1d2b
 def _open_vissl_arrays(root: Path, arrays: list[str], files: list[str], args: SourceArgs) -> Images:
     "Each of `arrays`, such as `train_images.npy`, with its labels if they are among `files`."
     sources = []
@@ -145,8 +145,9 @@ def _open_folder(root: Path, args: SourceArgs) -> Images:
     arrays = [name for name in top if re.fullmatch(r"[a-z]+_images\.npy", name) and split_named(Path(name).stem)]
     if arrays:
         return with_exported_columns(_open_vissl_arrays(root, arrays, top, args), root, args)
-    if {"result.json", "table.parquet"}.issubset(top):
-        return file_images(root / "table.parquet", args)
+    if "result.json" in top and not any(listing.count for listing in listings):
+        remedy = f"Open it first, as in sslnb.Clusters({str(root)!r}), or give the CSV that it exports."
+        raise ValueError(f"{root} holds no images, but a stored result. {remedy}")
     tree = Tree.walked(root, listings)
     if archives := _archives_to_open([root / name for name in others if is_archive(name)], tree.rows.paths, str(root)):
         return shard_images(archives, str(root), args)
@@ -170,9 +171,9 @@ def _open_file(path: Path, args: SourceArgs) -> Images:
         raise refuse_compressed(path)
     if is_image(path.name):
         return find_images([path], args)
-    by_folders = not _named_split(path)  # `train.csv` means training, wherever its images lie.
+    gives_splits = not _named_split(path)  # `train.csv` means training, wherever its images lie.
     if is_table_file(path.name):
-        return file_images(path, args, by_folders)
+        return file_images(path, args, gives_splits)
     if path.suffix.lower() != ".npy":
         kinds = (
             "a folder, an image, a table (CSV, TSV, Parquet, JSON Lines), a .npy array, a .json catalog, a tar or a zip"
@@ -181,7 +182,7 @@ def _open_file(path: Path, args: SourceArgs) -> Images:
     array = load_npy(path)
     if array.dtype.kind not in "SU":
         return array_images(array)
-    return listed_images(Paths.of(array.ravel()), args.locator(path.parent), str(path), by_folders)
+    return listed_images(Paths.of(array.ravel()), args.locator(path.parent, gives_splits), str(path))
 
 
 def _open_pattern(pattern: str, args: SourceArgs) -> Images:

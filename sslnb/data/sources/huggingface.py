@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['frame_images', 'is_hub_dataset', 'hub_dataset_images']
 
-# %% ../../../nbs/lib/data/sources/huggingface.ipynb #380b56eb
+# %% ../../../nbs/lib/data/sources/huggingface.ipynb #40a8bbea
 import io
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -22,8 +22,9 @@ from .arrays import Numbered, dataset_images
 from .tables import sheet_images
 from ..storage import Rows, digest
 from ..tables.arrow import Column, to_numpy
-from ..tables.columns import Sheet, choose_pictures, holds_pictures, image_heading, interpret
+from ..tables.columns import interpret
 from ..tables.readers import arrow_sheet, frame_sheet
+from ..tables.sheet import Sheet, choose_pictures, holds_pictures, image_heading
 
 # %% ../../../nbs/lib/data/sources/huggingface.ipynb #7bf4beb7
 class _Encoded(Numbered):

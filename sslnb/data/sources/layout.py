@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['folder_table', 'with_exported_columns', 'other_files', 'tree_images']
 
-# %% ../../../nbs/lib/data/sources/layout.ipynb #ea2a97dc
+# %% ../../../nbs/lib/data/sources/layout.ipynb #0ad6515c
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -21,10 +21,10 @@ from .arguments import Locator, SourceArgs
 from .folders import Tree
 from .masks import find_masks
 from ..tables.arrow import take
-from ..tables.columns import NoImageColumn, Sheet, image_heading
 from ..tables.labels import encode_labels
 from ..tables.paths import Paths
 from ..tables.readers import file_sheet, is_table_file
+from ..tables.sheet import NoImageColumn, Sheet, image_heading
 from ..tables.table import Table
 from ..tables.tabular import join_sheet
 from ...messages import Note, counted

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_masks']
 
-# %% ../../../nbs/lib/data/sources/masks.ipynb #8bebe927
+# %% ../../../nbs/lib/data/sources/masks.ipynb #55c51ab3
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,11 +15,11 @@ from functools import cached_property
 import numpy as np
 
 from ..decoding.decoder import UnreadableImage, decode, reading
-from ..filenames import split_mentioned
+from ..filenames import split_mentioned, split_named, words_of
 from .folders import Tree
 from ...figures.summary import spread_rows
 
-# %% ../../../nbs/lib/data/sources/masks.ipynb #00e42bf3
+# %% ../../../nbs/lib/data/sources/masks.ipynb #c3ea62ae
 _MASK = r"masks?|labels?|annotations?|gt|ground[\W_]?truths?|segs?|segmentations?(class|object)?|trimaps?"
 _IMAGE = r"(jpeg)?images?|imgs?|inputs?"
 _MARKED = re.compile(rf"(.+?)[\W_]({_MASK})([\W_]?\d+)?", re.IGNORECASE)
@@ -27,6 +27,11 @@ _MARKED = re.compile(rf"(.+?)[\W_]({_MASK})([\W_]?\d+)?", re.IGNORECASE)
 
 def _is_called(pattern: str, folder: str) -> bool:
     return bool(re.fullmatch(rf"(.*[\W_])?({pattern})([\W_].*|\d*)", folder, re.IGNORECASE))
+
+
+def _is_just(pattern: str, folder: str) -> bool:
+    "Whether `folder` says no more than `pattern`, and perhaps a split: `train_masks`, but not `mask_defect`."
+    return bool(re.fullmatch(pattern, "".join(word for word in words_of(folder) if not split_named(word))))
 
 
 class _Files:
@@ -65,7 +70,7 @@ def _unmarked(stem: str) -> str:
     match = _MARKED.fullmatch(stem)
     return match[1] if match else stem
 
-# %% ../../../nbs/lib/data/sources/masks.ipynb #00613b22
+# %% ../../../nbs/lib/data/sources/masks.ipynb #06358015
 def _siblings(folders: list[str]) -> Iterator[dict[str, list[int]]]:
     "For each folder that has a child named for masks or images: the folders under each child, and its own as ``."
     children: dict[str, dict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
@@ -85,16 +90,15 @@ def _mask_folders(files: _Files, description: str) -> Iterator[np.ndarray]:
         others = [name for name in rows if name not in masks]
         images = [name for name in others if _is_called(_IMAGE, name)]
         for name in masks if others else ():
-            if images or (
-                files.are_flat(rows[name])
-                and files.are_paired(rows[name], np.concatenate([rows[each] for each in others]))
-            ):
+            beside = np.concatenate([rows[other] for other in others])
+            is_plain = _is_just(_MASK, name) and any(_is_just(_IMAGE, other) for other in others)
+            if is_plain or (files.are_flat(rows[name]) and (images or files.are_paired(rows[name], beside))):
                 yield rows[name]
-        for name in others if len(images) == 1 and re.fullmatch(_IMAGE, images[0], re.IGNORECASE) else ():
-            is_unknown = (
-                name not in ("", *images) and not split_mentioned(name) and not name.lower().startswith("unlabel")
-            )
-            if is_unknown and files.are_paired(rows[name], rows[images[0]]):
+        if len(images) != 1 or not _is_just(_IMAGE, images[0]):
+            continue
+        for name in others:
+            is_known = name in ("", *images) or split_mentioned(name) or name.lower().startswith("unlabel")
+            if not is_known and files.are_paired(rows[name], rows[images[0]]):
                 if not files.are_flat(rows[name]):
                     raise ValueError(
                         f"In {description}, {name}/ has a file for each of {images[0]}/, and may hold their masks or "

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['holds_images', 'count_images', 'shard_images']
 
-# %% ../../../nbs/lib/data/sources/shards.ipynb #a849dd08
+# %% ../../../nbs/lib/data/sources/shards.ipynb #fc1e8cb5
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,8 +21,9 @@ from .arguments import SourceArgs
 from .folders import Tree
 from .layout import other_files, tree_images
 from ..storage import files_at
-from ..tables.columns import Sheet, choose_pictures, interpret
+from ..tables.columns import interpret
 from ..tables.paths import Paths
+from ..tables.sheet import Sheet, choose_pictures
 from ..tables.table import stacked_column
 
 # %% ../../../nbs/lib/data/sources/shards.ipynb #f0e6391a

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rows_at', 'listed_images', 'sheet_images', 'file_images', 'result_images']
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #7d9eadeb
+# %% ../../../nbs/lib/data/sources/tables.ipynb #be73a016
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -23,15 +23,16 @@ from .folders import Tree, walk
 from .masks import find_masks
 from ..storage import Joined, Rows, files_at
 from ..tables.arrow import to_numpy
-from ..tables.columns import Sheet, image_heading, interpret, path_column
+from ..tables.columns import interpret
 from ..tables.paths import Paths, match_names
 from ..tables.readers import sheet_of
+from ..tables.sheet import Sheet, image_heading, path_column
 from ..tables.table import Table, group_numbers, path_splits
 from ..tables.tabular import Tabular
 from ...figures.summary import spread_rows
 from ...messages import Note, counted, without_credentials
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #83d34dd4
+# %% ../../../nbs/lib/data/sources/tables.ipynb #51623839
 def _containers(root: str, folders: list[str]) -> list[Path]:
     matches = (re.match(r".+?\.(tar|zip|parquet|npy)(?=/)", root + folder, re.IGNORECASE) for folder in folders)
     return [Path(path) for path in dict.fromkeys(match[0] for match in matches if match) if os.path.isfile(path)]
@@ -68,14 +69,14 @@ def _refuse_missing(texts: Paths, locate: Locator, description: str) -> Exceptio
     )
 
 
-def listed_images(texts: Paths, locate: Locator, description: str, by_folders: bool = True) -> Images:
-    "The images that `texts` name, in that order. With `by_folders`, those under `val/` or `test/` are held out."
+def listed_images(texts: Paths, locate: Locator, description: str) -> Images:
+    "The images that `texts` name, in that order."
     if not texts:
         raise ValueError(f"{description} lists no images.")
     if not _any_found(texts, locate):
         raise _refuse_missing(texts, locate, description)
     images = Images(rows_at(locate.all(texts)), description)
-    return images.with_splits(path_splits(images.names)) if by_folders else images
+    return images.with_splits(path_splits(images.names)) if locate.gives_splits else images
 
 # %% ../../../nbs/lib/data/sources/tables.ipynb #7525b439
 def _images_below(folders: list[Path]) -> Paths:
@@ -107,7 +108,7 @@ def _without_suffix(texts: Paths) -> list[int]:
         odd = to_numpy(pc.indices_nonzero(pc.invert(pc.ends_with(texts.array, usual)))).astype(np.int64)
     return [row for row, text in zip(odd.tolist(), texts[odd], strict=True) if not is_image(text)]
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #7ceadd1d
+# %% ../../../nbs/lib/data/sources/tables.ipynb #24f56c00
 def _named_images(sheet: Sheet, heading: str, locate: Locator, may_search: bool) -> tuple[Images, np.ndarray | None]:
     "The images in the column `heading`, and which rows those are if they had to be looked for."
     texts = path_column(sheet, heading)
@@ -115,7 +116,7 @@ def _named_images(sheet: Sheet, heading: str, locate: Locator, may_search: bool)
         for row in _without_suffix(texts):
             if not locate.finds(texts[row]):
                 raise ValueError(f"{sheet.where(row)}: {texts[row][:80]!r} has no image's path. Fix or remove the row.")
-        return listed_images(texts, locate, sheet.name, by_folders=False), None
+        return Images(rows_at(locate.all(texts)), sheet.name), None
     if not (may_search and locate.folder.is_dir()) or re.match(r"/|~|\.\.|\w+:", texts[0]):
         raise _refuse_missing(texts, locate, sheet.name)
     paths, found = _search(texts, locate.folder, sheet.name)
@@ -129,9 +130,7 @@ def _named_images(sheet: Sheet, heading: str, locate: Locator, may_search: bool)
     return images, found
 
 
-def sheet_images(
-    sheet: Sheet, locate: Locator, args: SourceArgs, by_folders: bool = True, may_search: bool = True
-) -> Images:
+def sheet_images(sheet: Sheet, locate: Locator, args: SourceArgs, may_search: bool = True) -> Images:
     "The images that `sheet` lists. With `may_search`, those that are not where it says are looked for."
     if not len(sheet):
         raise ValueError(f"{sheet.name} lists no images.")
@@ -143,22 +142,22 @@ def sheet_images(
         table, has_splits, notes = interpreting.result()
     if found is not None:
         table = table.take(found)
-    if by_folders and not has_splits:
+    if locate.gives_splits and not has_splits:
         table = table.with_splits(path_splits(images.names))
     return images.with_metadata(table).with_notes(*notes)
 
 
-def file_images(path: Path, args: SourceArgs, by_folders: bool = True) -> Images:
+def file_images(path: Path, args: SourceArgs, gives_splits: bool = True) -> Images:
     "The images that the table in a file lists."
-    locate = args.locator(path.parent)
-    return sheet_images(sheet_of(path, args.image, locate.finds), locate, args, by_folders)
+    locate = args.locator(path.parent, gives_splits)
+    return sheet_images(sheet_of(path, args.image, locate.finds), locate, args)
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #759bd1da
+# %% ../../../nbs/lib/data/sources/tables.ipynb #26f20e9b
 def result_images(result: Tabular, args: SourceArgs) -> Images:
     "The images of the rows of `result`."
     table: Table = result.metadata.with_own_columns(result.own_columns())
     kind = type(result).__name__.lower()
     if not table.paths or not (os.path.isabs(table.paths[0]) or is_image(table.paths[0])):
         raise ValueError(f"These {kind} came from an array or a data set, and not from files. Give that itself.")
-    images = listed_images(table.paths.spelt_out(), args.locator(Path.cwd()), f"the images of {kind}", by_folders=False)
+    images = listed_images(table.paths.spelt_out(), args.locator(Path.cwd(), False), f"the images of {kind}")
     return images.with_metadata(table)

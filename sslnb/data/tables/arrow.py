@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Column', 'GAPS', 'in_one_piece', 'to_arrow', 'to_numpy', 'each_at_once', 'take', 'is_missing', 'column_of', 'is_text',
-           'distinct', 'sample_of', 'unique_heading', 'typed']
+           'distinct', 'with_values_once', 'sample_of', 'unique_heading', 'typed']
 
 # %% ../../../nbs/lib/data/tables/arrow.ipynb #84f2dc22
 import re
@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# %% ../../../nbs/lib/data/tables/arrow.ipynb #cca53c89
+# %% ../../../nbs/lib/data/tables/arrow.ipynb #bd67b65d
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
@@ -50,9 +50,10 @@ def each_at_once(function: Callable[[Any], Any], columns: Iterable[Column]) -> l
 
 def take(column: Column, rows: np.ndarray) -> Column:
     "The values at `rows`, and a missing one for each -1."
-    return column.take(pa.array(rows, mask=rows < 0))
+    buffers = [pa.py_buffer(np.packbits(rows >= 0, bitorder="little")), pa.py_buffer(rows.astype(np.int64))]
+    return column.take(pa.Array.from_buffers(pa.int64(), len(rows), buffers))
 
-# %% ../../../nbs/lib/data/tables/arrow.ipynb #eb6a4cd5
+# %% ../../../nbs/lib/data/tables/arrow.ipynb #6908e5e2
 def is_missing(value: object) -> bool:
     "Whether `value` is None, NaN or one of pandas' own marks for a gap."
     if isinstance(value, float | np.floating):
@@ -60,12 +61,22 @@ def is_missing(value: object) -> bool:
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
+def _is_portable(kind: pa.DataType) -> bool:
+    if pa.types.is_dictionary(kind):
+        return _is_portable(kind.value_type)
+    return not isinstance(kind, pa.BaseExtensionType) and kind != pa.struct([])
+
+
 def column_of(values: Any) -> Column:
     "A list, an array or a pandas Series as a column."
     if isinstance(values, Column):
         return values
     with suppress(pa.ArrowException, OverflowError, UnicodeError, TypeError):
-        return pa.array(values, from_pandas=True)
+        column = pa.array(values, from_pandas=True)
+        if _is_portable(column.type):
+            return column
+    if hasattr(values, "cat"):
+        return column_of(values.cat.rename_categories(str))
     texts = (None if is_missing(value) else str(value).encode(errors="backslashreplace") for value in values)
     return pa.array(texts, pa.large_string())
 
@@ -83,6 +94,13 @@ def distinct(column: Column) -> tuple[list[Any], np.ndarray]:
     return encoded.dictionary.to_pylist(), to_numpy(places.fill_null(-1) if places.null_count else places)
 
 
+def with_values_once(column: Column) -> Column:
+    "`column` in a form for which `distinct` is quick."
+    if pa.types.is_nested(column.type) or pa.types.is_null(column.type):
+        return column
+    return in_one_piece(column.dictionary_encode())
+
+
 def sample_of(column: Column, most: int = 64) -> list[Any]:
     "Some of the values that are there, from all along `column`."
     filled = column.drop_null() if column.null_count else column
@@ -97,9 +115,9 @@ def unique_heading(name: str, taken: Iterable[str]) -> str:
         candidate = f"{name}_{number}"
     return candidate
 
-# %% ../../../nbs/lib/data/tables/arrow.ipynb #46e1c377
+# %% ../../../nbs/lib/data/tables/arrow.ipynb #87f429b1
 GAPS = ("NA", "N/A", "n/a", "#N/A", "nan", "NaN", "NULL", "null", "None")
-_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?|(?i:true|false)")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]\d+)?|(?i:true|false)")
 
 
 def _cast(texts: Column, has_fractions: bool) -> Column | None:
@@ -124,4 +142,11 @@ def typed(texts: Column) -> Column:
     found = _cast(texts, has_fractions)
     if found is None:
         found = _cast(pc.if_else(pc.is_in(texts, pa.array(GAPS, texts.type)), None, texts), has_fractions)
-    return texts if found is None else found
+    # A program writes a needless zero at the end of all numbers or of none.
+    decimals = [text.partition(".")[2] for text in sample]
+    may_merge = len(set(map(len, decimals))) > 1 and any(len(each) > 1 and each.endswith("0") for each in decimals)
+    if found is None or (
+        may_merge and len(found.drop_null().unique()) < len(set(texts.unique().to_pylist()) - {None, *GAPS})
+    ):
+        return texts
+    return found

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Content', 'read_delimited']
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #7948d88e
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #51dfcaa4
 import csv
 import io
 import mmap
@@ -22,7 +22,9 @@ import pyarrow.csv
 
 from ..filenames import is_image
 from .arrow import Column, each_at_once, sample_of, unique_heading
-from .columns import ID_NAMES, LABEL_NAMES, PATH_NAMES, Sheet, check_width, key, split_of_cell
+from .columns import LABEL_NAMES
+from .sheet import ID_NAMES, PATH_NAMES, Sheet, check_width, key
+from .splits import split_of_cell
 
 # %% ../../../nbs/lib/data/tables/delimited.ipynb #7b1f7293
 Content = bytes | mmap.mmap
@@ -112,7 +114,7 @@ def _with_labels_joined(rows: list[_Row], header: list[str] | None) -> list[_Row
         joined.append((line, [*cells[:start], " ".join(cells[start:end]), *cells[end:]]))
     return joined
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #a19f4a15
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #c5520cae
 def _may_be_untidy(column: Column) -> bool:
     "Whether `column` has a space, a line break, `#`, `'` or a letter beyond ASCII, which is quick to see."
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
@@ -158,11 +160,8 @@ def _data_rows(text: str, layout: _Layout, name: str, exists: Callable[[str], bo
     if '"' in text:
         for line, cells in rows:
             later = [part for cell in cells for part in cell.split("\n")[1:]]
-            if any(
-                is_image(cell.strip()) or each.count(layout.separator) >= layout.width - 1 > 1
-                for each in later
-                for cell in each.split(layout.separator)
-            ):
+            swallowed = [each.split(layout.separator) for each in later]
+            if any(len(each) >= layout.width and (layout.width > 2 or any(map(is_image, each))) for each in swallowed):
                 raise ValueError(
                     f"{name}: a quote opens near line {line - len(later)} and takes in the next rows. Remove it."
                 )

@@ -100,32 +100,36 @@ def encode_labels(values: Any, classes: Sequence[str] | None = None) -> tuple[np
         raise ValueError(f"The label {strangers[0]!r} is not among the classes. Add it, or leave `classes` out.")
     return np.array([positions[name] for name in (*names, None)], np.int64)[places], [str(name) for name in classes]
 
-# %% ../../../nbs/lib/data/tables/labels.ipynb #3be98b00
-def _are_tags(names: list[str]) -> bool:
-    if any(re.fullmatch(r"\[.*\]", name) for name in names):
+# %% ../../../nbs/lib/data/tables/labels.ipynb #7188db73
+def _are_tags(names: list[str], is_asked: bool) -> bool:
+    if 2 * sum(bool(re.fullmatch(r"\[.*\]", name)) for name in names) > len(names):
         return True
-    parts = [{part.strip() for part in re.split(r"[|;]", name)} for name in names]
-    counts = Counter(part for each in parts for part in each)
-    if any(len(each) > 1 and max(counts[part] for part in each) > 1 for each in parts):
-        return True
-    words, alone = [re.split(r"[ ,]+", name) for name in names], set(names)
-    several = [each for each in words if len(each) > 1]
-    orders = Counter(frozenset(each) for each in several)
-    combined = sum(
-        alone.issuperset(each) or orders[frozenset(each)] > 1 or all(map(str.isdigit, each)) for each in several
+    # In `Aves;Corvus` and `Aves;Pica` each part has its fixed place, so those are classes.
+    parts = [[part.strip() for part in re.split(r"[|;]", name)] for name in names]
+    places = Counter(
+        part for part, *_ in {(part, place, len(each)) for each in parts for place, part in enumerate(each)}
     )
-    return 4 * combined >= len(names) > 0
+    if any(len(each) > 1 and max(places[part] for part in each) > 1 for each in parts):
+        return True
+    several = [words for name in names if len(words := re.split(r"[ ,]+", name)) > 1]
+    orders, alone = Counter(frozenset(words) for words in several), set(() if is_asked else names)
+    combined = [
+        words
+        for words in several
+        if alone.issuperset(words) or orders[frozenset(words)] > 1 or all(map(str.isdigit, words))
+    ]
+    return 4 * len(combined) >= len(names) > 0
 
 
-def why_not_classes(column: Column) -> str | None:
-    "What `column` holds, if that is not one class for each image."
+def why_not_classes(column: Column, is_asked: bool = False) -> str | None:
+    "What `column` holds, if that is not one class for each image. `is_asked` gives it the benefit of the doubt."
     if pa.types.is_nested(column.type):
         return "several values for each image"
     names = [str(value) for value in distinct(column)[0] if str(value) not in GAPS]
     if all(re.fullmatch(r"[-+]?\d*[.,]?\d+([eE][-+]?\d+)?", name) for name in names):
         has_fractions = any(float(name.replace(",", ".")) % 1 for name in names)
         return "fractions" if has_fractions else None
-    return "several tags for each image" if _are_tags(names) else None
+    return "several tags for each image" if _are_tags(names, is_asked) else None
 
 # %% ../../../nbs/lib/data/tables/labels.ipynb #1395f870
 def relabel(labels: np.ndarray, classes: Sequence[str], to: Sequence[str]) -> np.ndarray:

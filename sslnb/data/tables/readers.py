@@ -6,7 +6,7 @@
 __all__ = ['TABLE_SUFFIXES', 'arrow_sheet', 'records_sheet', 'json_object', 'is_table_file', 'is_frame', 'file_sheet',
            'frame_sheet', 'sheet_of']
 
-# %% ../../../nbs/lib/data/tables/readers.ipynb #973968c7
+# %% ../../../nbs/lib/data/tables/readers.ipynb #8c420203
 import json
 import mmap
 import os
@@ -18,9 +18,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .arrow import Column, column_of, in_one_piece, to_numpy, unique_heading
-from .columns import Sheet, check_width
 from .delimited import Content, read_delimited
 from .paths import Paths
+from .sheet import Sheet, check_width
 
 # %% ../../../nbs/lib/data/tables/readers.ipynb #5d605826
 def _with_names(numbers: Column, names: Sequence[str]) -> Column:

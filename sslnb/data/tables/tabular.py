@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['join_sheet', 'choose_groups', 'Tabular']
 
-# %% ../../../nbs/lib/data/tables/tabular.ipynb #28ea00e0
+# %% ../../../nbs/lib/data/tables/tabular.ipynb #c6320216
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -13,20 +13,23 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from ..filenames import SPLITS, is_held_out, strictness
 from .arrow import column_of, take, to_arrow
-from .columns import Sheet, find_heading, image_heading, interpret, path_column, read_splits
+from .columns import interpret
 from .labels import encode_labels
-from .paths import Paths, match_names, row_numbers
+from .paths import Paths, in_row_order, match_names, row_numbers
 from .readers import sheet_of
+from .sheet import Sheet, find_heading, image_heading, path_column
+from .splits import read_splits
 from .table import Table, group_numbers, merge_repeats, stack
 from ...messages import unknown
 
 if TYPE_CHECKING:
     import pandas as pd
 
-# %% ../../../nbs/lib/data/tables/tabular.ipynb #d5c22a57
+# %% ../../../nbs/lib/data/tables/tabular.ipynb #6483dd18
 def _rows_for(paths: Paths, names: Paths, sheet: Sheet, folder: Path) -> np.ndarray:
     "For each of `paths`, its row among `names`, or -1."
     rows = np.maximum(paths.places_in(names), paths.places_in(names.under(f"{folder.absolute()}/")))
@@ -38,6 +41,11 @@ def _rows_for(paths: Paths, names: Paths, sheet: Sheet, folder: Path) -> np.ndar
         targets = {os.path.realpath(folder / names[row]): row for row in unused.tolist()}
         rows[rows < 0] = [targets.get(os.path.realpath(path), -1) for path in paths[rows < 0]]
     return rows
+
+
+def _held_out_further(table: Table, codes: np.ndarray) -> Table:
+    is_stricter = is_held_out(codes) & (strictness(codes) > strictness(table.splits))
+    return table.with_splits(np.where(is_stricter, codes, table.splits))
 
 
 def join_sheet(
@@ -67,9 +75,7 @@ def join_sheet(
     is_listed = rows >= 0
     if not is_listed.any():
         return table, is_listed
-    said = given.splits[rows]
-    is_stricter = is_listed & is_held_out(said) & (strictness(said) > strictness(table.splits))
-    table = table.with_splits(np.where(is_stricter, said, table.splits))
+    table = _held_out_further(table, np.where(is_listed, given.splits[rows], 0))
     replaced = table.with_columns(
         {name: None for name in table.columns if is_listed.all() or name not in given.columns}
     )
@@ -82,17 +88,20 @@ def join_sheet(
 def _set_columns(table: Table, columns: Mapping[str, Any]) -> Table:
     "`table` with `columns`, each one value for all rows or a value for each."
     for name, values in columns.items():
-        if np.ndim(values) == 0:
+        if isinstance(values, str | bytes) or not hasattr(values, "__len__"):
             values = [values] * len(table)
-        if len(values) != len(table):
+        if len(in_row_order(values)) != len(table):
             raise ValueError(f"The column {name!r} has {len(values):,} values for {len(table):,} rows. Give one a row.")
+        name, column = str(name), column_of(values.cpu().numpy() if hasattr(values, "cpu") else values)
+        codes, _ = (None, None) if name == "label" else read_splits(Sheet("The new columns", {name: column}), [name])
         if name == "label":
-            table = table.with_labels(*encode_labels(values))
+            table = table.with_labels(*encode_labels(column if pa.types.is_dictionary(column.type) else values))
         elif name == "split":
-            codes, _ = read_splits(Sheet("The new columns", {"split": column_of(values)}), ["split"])
             table = table.with_splits(0 if codes is None else codes)
+        elif codes is not None:
+            table = _held_out_further(table, codes)
         else:
-            table = table.with_columns({str(name): column_of(values)})
+            table = table.with_columns({name: column})
     return table
 
 # %% ../../../nbs/lib/data/tables/tabular.ipynb #bfb353a6
