@@ -1213,6 +1213,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                               'sslnb/data/tables/table.py'),
                                          'sslnb.data.tables.table._named': ( 'lib/data/tables/table.html#_named',
                                                                              'sslnb/data/tables/table.py'),
+                                         'sslnb.data.tables.table._read_paths': ( 'lib/data/tables/table.html#_read_paths',
+                                                                                  'sslnb/data/tables/table.py'),
                                          'sslnb.data.tables.table._series': ( 'lib/data/tables/table.html#_series',
                                                                               'sslnb/data/tables/table.py'),
                                          'sslnb.data.tables.table.group_numbers': ( 'lib/data/tables/table.html#group_numbers',

@@ -254,7 +254,7 @@ def merge_repeats(table: Table, groups: np.ndarray) -> tuple[np.ndarray, Table, 
             disputed.append(name)
     return kept, merged.with_columns(columns), disputed
 
-# %% ../../../nbs/lib/data/tables/table.ipynb #a4fa44cc
+# %% ../../../nbs/lib/data/tables/table.ipynb #025bef0f
 def _named(codes: np.ndarray, names: Sequence[str]) -> pa.Array:
     texts = Paths.of(names)
     return take(texts.array.cast(texts.readable_type()), codes)
@@ -272,16 +272,33 @@ def write_table(table: Table, file: Path) -> None:
         columns["split"] = _named(part.splits, SPLIT_NAMES)
         return pa.table(columns | {name: column for name, column in part._all().items() if name not in columns})
 
-    with atomic_write(file) as binary, pq.ParquetWriter(binary, block(slice(1)).schema) as writer:
+    schema = block(slice(1)).schema
+    repetitive = [name for name in schema.names if name not in ("path", ".digest")]
+    with atomic_write(file) as binary, pq.ParquetWriter(binary, schema, use_dictionary=repetitive) as writer:
         for start in range(0, len(table), 1 << 15):
             writer.write_table(block(slice(start, start + (1 << 15))))
+    pa.default_memory_pool().release_unused()
+
+
+def _read_paths(stored: pq.ParquetFile) -> Paths:
+    "A block at a time too, since Arrow would take three times their size to read them whole."
+    text, offsets = bytearray(), np.zeros(stored.metadata.num_rows + 1, np.int64)
+    row = 1
+    for batch in stored.iter_batches(1 << 15, columns=["path"], use_threads=False):
+        block = Paths(batch[0])
+        offsets[row : row + len(block)] = block.offsets[1:] - block.offsets[0] + len(text)
+        text += block.text[block.offsets[0] : block.offsets[-1]].data
+        row += len(block)
+    return Paths.from_buffers(text, offsets)
 
 
 def read_table(file: Path, classes: Sequence[str]) -> Table:
     "What `write_table` stored."
     try:
-        with pq.ParquetFile(file, read_dictionary=["split"]) as stored:
-            arrow = stored.read([name for name in stored.schema_arrow.names if name != "label"])
+        with pq.ParquetFile(file, read_dictionary=["split"], pre_buffer=False) as stored:
+            names = stored.schema_arrow.names
+            paths = _read_paths(stored) if "path" in names else None
+            arrow = stored.read([name for name in names if name not in ("path", "label")], use_threads=False)
     except (OSError, pa.ArrowException) as error:
         raise ValueError(f"{file} is missing or cut short. Copy it or make it again.") from error
     splits = in_one_piece(arrow["split"])
@@ -289,4 +306,5 @@ def read_table(file: Path, classes: Sequence[str]) -> Table:
     table = Table(arrow, list(classes)).with_splits(codes[to_numpy(splits.indices)])
     numbers = {name: in_one_piece(arrow[name]) for name in (".class", ".digest") if name in arrow.column_names}
     table = table._set({"label": numbers.get(".class"), ".class": None, ".digest": numbers.get(".digest")})
-    return table.with_paths(table.paths)
+    pa.default_memory_pool().release_unused()
+    return table.with_paths(paths)
