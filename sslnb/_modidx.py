@@ -996,6 +996,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'sslnb/data/tables/delimited.py'),
                                              'sslnb.data.tables.delimited._irregular': ( 'lib/data/tables/delimited.html#_irregular',
                                                                                          'sslnb/data/tables/delimited.py'),
+                                             'sslnb.data.tables.delimited._is_comment': ( 'lib/data/tables/delimited.html#_is_comment',
+                                                                                          'sslnb/data/tables/delimited.py'),
                                              'sslnb.data.tables.delimited._layout': ( 'lib/data/tables/delimited.html#_layout',
                                                                                       'sslnb/data/tables/delimited.py'),
                                              'sslnb.data.tables.delimited._may_be_untidy': ( 'lib/data/tables/delimited.html#_may_be_untidy',

@@ -225,7 +225,7 @@ def _without_paths(table: Table) -> Table:
         table = table.with_labels(None, table.classes)
     return table.with_paths(None)
 
-# %% ../../nbs/lib/data/images.ipynb #a3259025
+# %% ../../nbs/lib/data/images.ipynb #1fbfb526
 def join(parts: Sequence[Images]) -> Images:
     "One data set after another."
     if len(parts) == 1:
@@ -234,7 +234,7 @@ def join(parts: Sequence[Images]) -> Images:
     description = " + ".join(descriptions[:3])
     if len(descriptions) > 3:
         description += " + ..."
-    rows, notes = Joined.of([part.rows for part in parts]), [note for part in parts for note in part.notes]
+    rows, notes = Joined.of([part.rows for part in parts]), dict.fromkeys(note for part in parts for note in part.notes)
     images = Images(rows, description, stack([part.metadata for part in parts]), notes)
     images.apart = tuple(other for part in parts for other in part.apart)
     chosen = {part.value_range if part._range_is_chosen else None for part in parts}

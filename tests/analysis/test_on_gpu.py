@@ -63,6 +63,7 @@ def assigned(train, test, device):
 # Each analysis, and the most host waits that it may make. A solver's number of steps depends on rounding.
 ANALYSES = {
     "knn": (lambda a, b, on: of_score(sslnb.knn(a, b, k=20, device=on)), 1),
+    "knn within a set": (lambda a, b, on: of_score(sslnb.knn(a, a, k=20, device=on)), 1),
     "linear_probe": (lambda a, b, on: of_score(sslnb.linear_probe(a, b, device=on)), 250),
     "low_shot": (lambda a, b, on: of_score(sslnb.low_shot(a, b, trials=2, device=on)), 200),
     "retrieval": (lambda a, b, on: of_score(sslnb.retrieval(b, a, device=on)), 1),

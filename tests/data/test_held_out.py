@@ -384,8 +384,11 @@ def test_training_accuracy_is_called_so(tiny, capsys):
     assert "nothing is held out" in capsys.readouterr().out
 
 
-def test_labelled_val_data_scores_a_run_on_unlabelled_images(tiny, shapes, capsys):
-    run = sslnb.train(**tiny | {"data": sorted(shapes.glob("train/*/*"))}, val_data=shapes / "val")
+@pytest.mark.parametrize(
+    "where", [{}, pytest.param({"device": "cuda", "gpus": 2}, marks=[pytest.mark.gpu, pytest.mark.slow])]
+)
+def test_labelled_val_data_scores_a_run_on_unlabelled_images(tiny, shapes, capsys, where):
+    run = sslnb.train(**tiny | {"data": sorted(shapes.glob("train/*/*"))} | where, val_data=shapes / "val")
     features = sslnb.extract_features(run, shapes / "val", precision="fp32")
     unit = features.array / np.linalg.norm(features.array, axis=1, keepdims=True)
     similarities = unit @ unit.T - 9 * np.eye(len(unit))

@@ -83,6 +83,8 @@ def table(root, text, **arguments):
     ("text", "columns"),
     [
         ("path,patient\na.png,p1\nb.png,p2\n", ["patient"]),
+        ("patient,path\n#P1,a.png\n# none yet,\n#P2,b.png\n", ["patient"]),
+        ("patient,image_id\n#1,a\n#2,b\n", ["patient"]),
         ("path,fold\na.png,0\nb.png,1\n", ["fold"]),
         ("path,x,y\na.png,3,4\nb.png,5,6\n", ["x", "y"]),
         ("path,x,y,species\na.png,3,4,cat\nb.png,5,6,dog\n", ["x", "y", "species"]),

@@ -26,7 +26,7 @@ from .columns import LABEL_NAMES
 from .sheet import ID_NAMES, PATH_NAMES, Sheet, check_width, key
 from .splits import split_of_cell
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #7b1f7293
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #3763c239
 Content = bytes | mmap.mmap
 _Row = tuple[int, list[str]]  # the number of its last line, and its cells
 
@@ -40,6 +40,13 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
             cells = [" ".join(cells[:end]), *filter(None, cells[end:])]
         if any(cells := [cell.strip() for cell in cells]):
             yield reader.line_num, cells
+
+
+def _is_comment(cells: list[str], exists: Callable[[str], bool]) -> bool:
+    "A row may also start with `#` because its first cell does, as patient `#12` or the file `#1.png`."
+    if not cells[0].startswith("#") or any(map(exists, cells[:50])):
+        return False
+    return len(cells) == 1 or is_image(cells[0]) or not cells[0][1:2].isdigit()
 
 
 @dataclass
@@ -57,7 +64,7 @@ def _layout(head: str, separator: str, known: set[str], exists: Callable[[str], 
     rows = list(islice(_rows(head, separator), 50))
 
     def is_data(cells: list[str]) -> bool:
-        return (not cells[0].startswith("#") and any(map(is_image, cells))) or exists(cells[0])
+        return (any(map(is_image, cells)) and not _is_comment(cells, exists)) or exists(cells[0])
 
     def is_known(cells: list[str]) -> bool:
         return not known.isdisjoint(map(key, cells))
@@ -114,7 +121,7 @@ def _with_labels_joined(rows: list[_Row], header: list[str] | None) -> list[_Row
         joined.append((line, [*cells[:start], " ".join(cells[start:end]), *cells[end:]]))
     return joined
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #c5520cae
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #45bad1f7
 def _may_be_untidy(column: Column) -> bool:
     "Whether `column` has a space, a line break, `#`, `'` or a letter beyond ASCII, which is quick to see."
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
@@ -139,10 +146,10 @@ def _regular(data: Content, layout: _Layout) -> list[Column] | None:
         )
     except pa.ArrowInvalid:
         return None
-    if data.find(b'"') >= 0 and any(
-        pc.any(pc.match_substring(each, "\n")).as_py() for each in table.columns if _may_be_untidy(each)
-    ):
-        return None  # a quote may have taken in some rows
+    if data.find(b'"') >= 0:
+        for column in filter(_may_be_untidy, table.columns):
+            if pc.any(pc.match_substring(column, "\n")).as_py():
+                return None  # a quote may have taken in some rows
     first = table[0]
     has_comments = _may_be_untidy(first) and pc.any(pc.starts_with(first, "#")).as_py()
     repeats_header = layout.header and pc.any(pc.equal(first, layout.header[0])).as_py()
@@ -154,8 +161,7 @@ def _regular(data: Content, layout: _Layout) -> list[Column] | None:
 def _data_rows(text: str, layout: _Layout, name: str, exists: Callable[[str], bool]) -> list[_Row]:
     rows = []
     for line, cells in _rows(text, layout.separator):
-        is_comment = cells[0].startswith("#") and not exists(cells[0])
-        if line > layout.skip and not is_comment and cells != layout.header:
+        if line > layout.skip and not _is_comment(cells, exists) and cells != layout.header:
             rows.append((line, cells))
     if '"' in text:
         for line, cells in rows:
@@ -199,9 +205,8 @@ def _tidy(column: Column) -> Column:
 def _with_points(column: Column) -> Column:
     "Numbers with a decimal comma, as they are written between semicolons. `1,234` could be thousands, and stays."
     sample = sample_of(column)
-    if all(re.fullmatch(r"-?\d+(,\d+)?", text) for text in sample) and any(
-        re.search(r",(?!\d{3}$)", text) for text in sample
-    ):
+    are_numbers = all(re.fullmatch(r"-?\d+(,\d+)?", text) for text in sample)
+    if are_numbers and any(re.search(r",(?!\d{3}$)", text) for text in sample):
         return pc.replace_substring_regex(column, r"^(-?\d+),(\d+)$", r"\1.\2")
     return column
 
