@@ -48,7 +48,7 @@ def given(tmp_path_factory):
     for photo in sorted(sslnb.sample_folder("photos").glob("*.jpg"))[:2]:
         for folder, count in {"photos/train": 8, "photos/val": 2, "photos/test": 2, "new": 1}.items():
             (home / folder / photo.stem).mkdir(parents=True)
-            for number, (x, y) in enumerate(random.integers(100, size=(count, 2))):
+            for number, (x, y) in enumerate(random.integers(100, size=(count, 2)).tolist()):
                 Image.open(photo).crop((x, y, x + 96, y + 96)).save(home / folder / photo.stem / f"{number}.jpg")
     encoder = timm.create_model(SMALLER_TRUNK["resnet50"]).state_dict()
     torch.save({"state_dict": {f"module.encoder_q.{key}": each for key, each in encoder.items()}}, home / "moco_v2.pth")

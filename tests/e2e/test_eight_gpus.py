@@ -16,7 +16,9 @@ def photos(tmp_path):
     random = np.random.default_rng(0)
     for file in sslnb.sample_folder("photos").glob("*.jpg"):
         (folder := tmp_path / "photos" / file.stem).mkdir(parents=True)
-        for number, (x, y, width, height) in enumerate(random.integers([0, 0, 100, 100], [60, 60, 200, 200], (12, 4))):
+        for number, (x, y, width, height) in enumerate(
+            random.integers([0, 0, 100, 100], [60, 60, 200, 200], (12, 4)).tolist()
+        ):
             Image.open(file).crop((x, y, x + width, y + height)).save(folder / f"{number}.jpg")
     return tmp_path / "photos"
 
