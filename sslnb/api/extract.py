@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['run_extraction', 'extract_features', 'extract_predictions', 'extract_clusters']
 
-# %% ../../nbs/lib/api/extract.ipynb #27e568ff
+# %% ../../nbs/lib/api/extract.ipynb #5748ea8c
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +26,7 @@ from ..extraction.extractors import HEADS, Classifier, Extractor, Prototypes
 from ..extraction.output import Target, describe_images
 from ..extraction.rank import extract_rank
 from ..extraction.settings import Extraction, FeatureExtraction, PredictionExtraction
-from ..identity import short_name
+from ..identity.code import short_name
 from ..messages import without_credentials
 from ..methods.base import Method
 from ..models.weights import is_url

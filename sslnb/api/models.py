@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #45ae2263
+# %% ../../nbs/lib/api/models.ipynb #4716a3ed
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from ..data.sources.detection import missing
-from ..identity import is_reference, resolve
+from ..identity.code import is_reference, resolve
 from ..interop.checkpoints import STEM_MARK, Weights
 from ..methods.base import Method, Task
 from ..methods.names import find_method

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours', 'prepare', 'show_attention', 'show_patches']
 
-# %% ../../nbs/lib/api/show.ipynb #924690ab
+# %% ../../nbs/lib/api/show.ipynb #a7171753
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -23,7 +23,7 @@ from ..data.loading.crops import centre
 from ..data.sources import open_images, sample_folder
 from ..figures.curves import panels
 from ..figures.plots import Plot, Tile, grid, plot_attention, plot_confusion, plot_curves, plot_patches
-from ..identity import short_name
+from ..identity.code import short_name
 from ..models.patch_maps import attention, patch_colours, patch_features
 from ..models.trunk import Trunk
 from ..results.features import Features, FeaturesLike

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'benchmark_data']
 
-# %% ../../nbs/lib/api/train.ipynb #4249777b
+# %% ../../nbs/lib/api/train.ipynb #5232cdb7
 import os
 import threading
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..data.sources import brief
-from ..identity import short_name
+from ..identity.code import short_name
 from ..messages import without_credentials
 from ..results.run import Run
 from ..runtime.device import environment_kept, frees_memory

@@ -6,7 +6,7 @@
 __all__ = ['SPAN', 'COMPRESSED', 'read_span', 'refuse_compressed', 'picture_columns', 'encoded', 'is_archive', 'indexes_of',
            'spans_in', 'read_member', 'Members', 'members_of', 'archive_above', 'open_path']
 
-# %% ../../nbs/lib/data/archives.ipynb #d9a46e4a
+# %% ../../nbs/lib/data/archives.ipynb #377ed1ae
 import io
 import os
 import shlex
@@ -27,12 +27,13 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from .filenames import is_hidden, is_image
-from .storage import Files, Rows, digest, stat_files, take_paths
+from .storage import Files, Rows, stat_files, take_paths
 from .tables.arrow import to_arrow, to_numpy
 from .tables.paths import Paths
 from .tables.readers import arrow_sheet, json_object, records_sheet
 from .tables.sheet import holds_pictures
 from ..files import atomic_write, cache_folder
+from ..identity import digest
 
 # %% ../../nbs/lib/data/archives.ipynb #57fccb15
 SPAN = (".offset", ".size", ".packed", ".crc")  # `.packed` is -1 for plain bytes, and a zip member's stored size

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
-# %% ../../nbs/lib/data/images.ipynb #9966933b
+# %% ../../nbs/lib/data/images.ipynb #40f1e7f0
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -28,11 +28,12 @@ from sslnb.data.decoding.decoder import (
 )
 from .decoding.pixels import ValueRange
 from .filenames import SPLIT_NAMES, is_held_out
-from .storage import Joined, Rows, digest, unique_names
+from .storage import Joined, Rows, unique_names
 from .tables.paths import Paths
 from .tables.table import Table, stack
 from .tables.tabular import Tabular
 from ..figures.summary import class_counts, data_url, printable, spread_rows, summary_html
+from ..identity import digest
 from ..messages import Note, counted, listed
 
 # %% ../../nbs/lib/data/images.ipynb #5e9aa156

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['originals', 'with_copies_held_out', 'shared_rows']
 
-# %% ../../nbs/lib/data/overlap.ipynb #c9959adc
+# %% ../../nbs/lib/data/overlap.ipynb #53bd6784
 import hashlib
 import os
 from collections.abc import Callable
@@ -15,9 +15,10 @@ import numpy as np
 
 from .filenames import is_held_out
 from .images import Images
-from .storage import Files, Joined, Rows, digest
+from .storage import Files, Joined, Rows
 from .tables.table import Table
 from ..files import atomic_write, cache_folder
+from ..identity import digest
 
 # %% ../../nbs/lib/data/overlap.ipynb #151a87c1
 _GLANCE = 4096

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEADS', 'Stream', 'Extractor', 'Classifier', 'Prototypes']
 
-# %% ../../nbs/lib/extraction/extractors.ipynb #3d6a7b1f
+# %% ../../nbs/lib/extraction/extractors.ipynb #448d5012
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..data.storage import digest_each
-from ..identity import name_of
+from ..identity import digest_each
+from ..identity.code import name_of
 from ..models.layers import OUTPUT
 from ..models.trunk import Trunk
 from ..results.clusters import Clusters

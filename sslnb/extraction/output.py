@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PER_IMAGE', 'Piece', 'Parts', 'deal', 'describe_images', 'Target']
 
-# %% ../../nbs/lib/extraction/output.ipynb #33b810ba
+# %% ../../nbs/lib/extraction/output.ipynb #b8518c92
 import json
 import math
 import re
@@ -21,10 +21,10 @@ import numpy as np
 
 from ..data.images import Images, require_mostly_readable
 from ..data.loading.batch import exactly_once
-from ..data.storage import digest
 from ..data.tables.paths import Paths
 from .extractors import Extractor
 from ..files import FORMAT, atomic_write, read_record, write_record
+from ..identity import digest
 from ..results.result import Result
 from ..runtime.ranks import World
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['patch_grid', 'patches', 'pick', 'positions', 'MAE']
 
-# %% ../../nbs/lib/methods/mae.ipynb #c0eb4563
+# %% ../../nbs/lib/methods/mae.ipynb #212431fb
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..data.loading.batch import Batch
-from ..identity import is_reference
+from ..identity.code import is_reference
 from .base import ByPreset, Task
 from .views import OneView
 from ..models.trunk import Trunk

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['METHODS', 'find_method']
 
-# %% ../../nbs/lib/methods/names.ipynb #d33847f8
+# %% ../../nbs/lib/methods/names.ipynb #c0168a65
 from typing import Any
 
-from ..identity import is_reference, resolve
+from ..identity.code import is_reference, resolve
 from ..messages import unknown
 from .base import Method
 

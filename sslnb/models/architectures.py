@@ -7,7 +7,7 @@ __all__ = ['remove_classifier', 'shrink_stem', 'can_shrink_stem', 'replace_batch
            'check_trunk_name', 'timm_options', 'any_size_args', 'small_patch_args', 'timm_net', 'pretrained_net',
            'FunctionBlock', 'is_factory', 'own_net', 'reset_weights']
 
-# %% ../../nbs/lib/models/architectures.ipynb #785ecf6c
+# %% ../../nbs/lib/models/architectures.ipynb #8dd8ef78
 import inspect
 import math
 from collections import OrderedDict
@@ -18,7 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..identity import is_reference, resolve
+from ..identity.code import is_reference, resolve
 from ..interop.checkpoints import STEM_MARK
 from ..messages import unknown
 from .heads import mlp

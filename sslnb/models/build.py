@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMALL_IMAGE', 'trunk_from_spec', 'build_trunk']
 
-# %% ../../nbs/lib/models/build.ipynb #44becea9
+# %% ../../nbs/lib/models/build.ipynb #9b5b9c49
 import inspect
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..identity import is_reference, name_of, resolve
+from ..identity.code import is_reference, name_of, resolve
 from ..interop.checkpoints import Weights, implied_args, stem_padding
 from ..messages import unknown
 from sslnb.models.architectures import (

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Callback', 'as_callback']
 
-# %% ../../nbs/lib/training/callback.ipynb #6d19fa21
+# %% ../../nbs/lib/training/callback.ipynb #86fa59ac
 from typing import Any
 
-from ..identity import resolve
+from ..identity.code import resolve
 from ..messages import unknown
 
 # %% ../../nbs/lib/training/callback.ipynb #afb3a84f

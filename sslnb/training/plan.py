@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'open_data', 'evaluated_on', 'can_vote', 'labelled', 'storable', 'binding', 'stored_args', 'Plan', 'make_plan']
 
-# %% ../../nbs/lib/training/plan.ipynb #599907e7
+# %% ../../nbs/lib/training/plan.ipynb #772bbf16
 import importlib.util
 import os
 from collections.abc import Callable, Mapping
@@ -22,8 +22,8 @@ from ..data.loading.crops import OwnViews, read_or_replace
 from ..data.loading.loader import TrainLoader
 from ..data.sources import limited, open_apart, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
-from ..data.storage import digest_each
-from ..identity import name_of, resolve
+from ..identity import digest_each
+from ..identity.code import name_of, resolve
 from ..messages import counted, without_credentials
 from ..methods.base import Method, Task, check_args
 from ..methods.names import METHODS, find_method

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 import sslnb
 from sslnb.files import FORMAT
-from sslnb.identity import name_of
+from sslnb.identity.code import name_of
 from sslnb.methods import simclr
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 from torchvision.models.feature_extraction import create_feature_extractor
 
-from sslnb.identity import name_of
+from sslnb.identity.code import name_of
 from sslnb.models.build import build_trunk, trunk_from_spec
 
 FAMILIES = ["convnet", "test_resnet", "test_vit", "test_convnext", "test_efficientnet", "test_byobnet", "test_mambaout"]

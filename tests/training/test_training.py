@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 
 import sslnb
 from sslnb.files import FORMAT
-from sslnb.identity import name_of
+from sslnb.identity.code import name_of
 from sslnb.methods.simclr import SimCLR
 
 

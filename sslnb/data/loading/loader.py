@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['augment', 'TrainLoader']
 
-# %% ../../../nbs/lib/data/loading/loader.ipynb #7df14fa3
+# %% ../../../nbs/lib/data/loading/loader.ipynb #208548aa
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 
@@ -27,7 +27,7 @@ from .batch import Batch, Draw, Stream, TrainSampler, View
 from .cache import Decoded, cached
 from .crops import WorkerCutter, make_resident, may_be_resident
 from .workers import count_workers, load
-from ...identity import resolve
+from ...identity.code import resolve
 from ...runtime.ranks import World
 from ...settings import Settings
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Label', 'load_npy', 'Numbered', 'array_images', 'with_labels', 'dataset_images']
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #851e0334
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #aefc4be0
 import io
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,11 +18,12 @@ import numpy as np
 
 from ..decoding.pixels import as_array, find_normalize, tensor_values, unnormalised
 from ..images import Images, join
-from ..storage import Rows, digest, digest_each, files_at, unique_names
+from ..storage import Rows, files_at, unique_names
 from ..tables.labels import encode_labels
 from ..tables.paths import Paths
 from ..tables.table import path_splits
-from ...identity import name_of
+from ...identity import digest, digest_each
+from ...identity.code import name_of
 
 # %% ../../../nbs/lib/data/sources/arrays.ipynb #e7a0bb29
 def load_npy(path: Path) -> np.ndarray:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_key', 'images_key', 'clusters_key', 'Edits']
 
-# %% ../../../nbs/lib/widgets/explorer/edits.ipynb #1cae6cb9
+# %% ../../../nbs/lib/widgets/explorer/edits.ipynb #f454cf20
 import json
 import uuid
 from pathlib import Path
@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from ...data.storage import digest
 from ...files import read_record, write_record
+from ...identity import digest
 from ...results.clusters import Clusters
 from ...results.features import Features
 from ...results.result import Result
