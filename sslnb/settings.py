@@ -110,7 +110,7 @@ class Group(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
-# %% ../nbs/lib/settings.ipynb #4beabd24
+# %% ../nbs/lib/settings.ipynb #b2b26ddd
 class Compute(Group):
     gpus: Positive = 1
     "Ranks on this machine, one for each GPU. With no GPU at all they run on the CPU."
@@ -160,6 +160,8 @@ class Reading(Compute):
     "[old, new]: a prefix to replace in the paths of a file list."
     seed: int = Field(default=0, ge=0, lt=2**32)
     "Decides every random choice."
+    trust: bool = False
+    "Let a run or a trunk file import the code that it names. Use it only for files from people you trust."
 
     @model_validator(mode="before")
     @classmethod
@@ -290,7 +292,7 @@ class Settled(Settings):
     def _one_rate(self) -> Self:
         return self  # `lr` has been worked out from `base_lr`
 
-# %% ../nbs/lib/settings.ipynb #49476310
+# %% ../nbs/lib/settings.ipynb #c6fe311e
 FREE_TO_CHANGE = frozenset(Compute.model_fields) | {
     *(
         "out",
@@ -302,6 +304,7 @@ FREE_TO_CHANGE = frozenset(Compute.model_fields) | {
         "relocate",
         "checkpoint_segments",
         "deterministic",
+        "trust",
     ),
     *("monitor", "monitor_mode", "patience"),
     *("log_every", "eval_every", "checkpoint_every", "keep_checkpoints", "callbacks", "tensorboard", "profile"),
