@@ -252,7 +252,7 @@ def read_member(path: Path, span: Sequence[int]) -> bytes:
     with store.open("rb", buffering=0) as file:
         return read_span(file, *span)
 
-# %% ../../nbs/lib/data/archives.ipynb #6b511d55
+# %% ../../nbs/lib/data/archives.ipynb #0c1ab9e5
 @dataclass
 class Members(Rows):
     "Images in `archives`."
@@ -261,6 +261,7 @@ class Members(Rows):
     names: Paths
     archives: Files
     spans: np.ndarray
+    is_on_disk = True
 
     def open(self, row: int) -> AbstractContextManager[Any]:
         archive, *span = self.spans[row].tolist()
@@ -269,11 +270,15 @@ class Members(Rows):
     def take(self, rows: np.ndarray) -> "Members":
         return Members(*take_paths(self, rows), self.archives, self.spans[rows])
 
-    def digests(self) -> tuple[str, str]:
-        return digest(self.sizes()), digest(self.spans[:, :3], self.archives.digests()[1])
+    def hashes(self) -> tuple[str, str]:
+        return digest(self.sizes()), digest(self.spans[:, :3], self.archives.hashes()[1])
 
     def sizes(self) -> np.ndarray:
         return self.spans[:, 2]
+
+    def look(self) -> tuple[np.ndarray, np.ndarray]:
+        stamps = self.archives.look()[1][self.spans[:, 0]]
+        return self.sizes(), np.where(stamps == 0, stamps, stamps + self.spans[:, 1].astype(np.uint64))
 
 
 def members_of(archives: Files, indexes: Sequence[pa.Table]) -> Members:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
-# %% ../../nbs/lib/data/images.ipynb #40f1e7f0
+# %% ../../nbs/lib/data/images.ipynb #d729def8
+import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -28,7 +29,7 @@ from sslnb.data.decoding.decoder import (
 )
 from .decoding.pixels import ValueRange
 from .filenames import SPLIT_NAMES, is_held_out
-from .storage import Joined, Rows, unique_names
+from .storage import Joined, Rows, content_digest, unique_names
 from .tables.paths import Paths
 from .tables.table import Table, stack
 from .tables.tabular import Tabular
@@ -49,7 +50,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #d9c7cacd
+# %% ../../nbs/lib/data/images.ipynb #e598f67b
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -114,6 +115,14 @@ class Images(Tabular):
         row, value_range = range(len(self))[index], self.value_range
         with reading(self.paths[row]), self.rows.open(row) as source:
             return decode(source, short_side, value_range)
+
+    def read_with_digest(self, row: int) -> tuple[np.ndarray, int]:
+        "`read`, and the digest of the image's content, from one opening of its file."
+        value_range = self.value_range
+        with reading(self.paths[row]), self.rows.open(row) as source:
+            file: Any = source
+            content = content_digest(file) if isinstance(source, io.IOBase) else self.rows.digest(row)
+            return decode(source, None, value_range), content
 
     def check(self) -> None:
         "Read a small sample, and raise a ValueError that says why if it is mostly unreadable."
@@ -197,22 +206,22 @@ class Images(Tabular):
         return self.with_value_range(value_range)
 
     @cached_property
-    def _digests(self) -> tuple[str, str | None]:
-        return self.rows.digests() if len(self) else ("", None)
+    def _hashes(self) -> tuple[str, str | None]:
+        return self.rows.hashes() if len(self) else ("", None)
 
     def refresh(self) -> None:
         "Look at the files again the next time `fingerprint` or `cache_key` is asked for."
-        vars(self).pop("_digests", None)
+        vars(self).pop("_hashes", None)
 
     @property
     def fingerprint(self) -> str:
         "A hash of names, sizes and labels, which a copy of the data set shares."
-        return digest(self.names.packed, self._digests[0], self.labels, self.classes)
+        return digest(self.names.packed, self._hashes[0], self.labels, self.classes)
 
     @property
     def cache_key(self) -> str | None:
         "A hash that changes whenever any pixel may have. None for images in memory, which are never cached."
-        state = self._digests[1]
+        state = self._hashes[1]
         return None if state is None else digest(state, self.value_range, DECODER_VERSION, PIL.__version__)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -5,84 +5,49 @@
 # %% auto #0
 __all__ = ['originals', 'with_copies_held_out', 'shared_rows']
 
-# %% ../../nbs/lib/data/overlap.ipynb #53bd6784
-import hashlib
+# %% ../../nbs/lib/data/overlap.ipynb #e403a54c
+import io
 import os
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from .contents import Contents
 from .filenames import is_held_out
 from .images import Images
-from .storage import Files, Joined, Rows
+from .storage import Files, content_digest
+from .tables.arrow import places_in
 from .tables.table import Table
-from ..files import atomic_write, cache_folder
-from ..identity import digest
 
-# %% ../../nbs/lib/data/overlap.ipynb #151a87c1
-_GLANCE = 4096
-
-
-def _digest(rows: Rows, row: int, size: int, is_whole: bool) -> int:
-    try:
-        with rows.stored(row) as file:
-            if is_whole or size <= _GLANCE:
-                content = file.read()
-            else:
-                file.seek((size - _GLANCE) // 2)
-                content = b"%d " % size + file.read(_GLANCE)
-    except OSError:
-        content = b""
-    return int.from_bytes(hashlib.sha256(content or os.fsencode(rows.paths[row])).digest()[:8], signed=True)
+# %% ../../nbs/lib/data/overlap.ipynb #d5f9d39a
+def _keys(contents: Contents, rows: np.ndarray, is_whole: bool) -> np.ndarray:
+    keys = (contents.read(rows) if is_whole else contents.glance(rows))[rows]
+    is_empty = (contents.sizes[rows] == 0) & contents.rows.is_on_disk
+    for place in np.flatnonzero((keys == 0) | is_empty).tolist():
+        keys[place] = content_digest(io.BytesIO(os.fsencode(contents.rows.alias(int(rows[place])))))
+    return keys
 
 
-def _places(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
-    "For each of `keys`, a place in `others` that has it, or -1."
-    if not len(others):
-        return np.full(len(keys), -1)
-    order = np.argsort(others, kind="stable")
-    places = order[np.searchsorted(others, keys, sorter=order).clip(max=len(others) - 1)]
-    return np.where(others[places] == keys, places, -1)
+def originals(own: Contents, others: Sequence[Contents], chosen: np.ndarray | None = None) -> np.ndarray:
+    """For each of `own` rows, the row that is the same image among `others`, counted one after another, or -1.
 
-
-def originals(rows: Rows, others: Rows, chosen: np.ndarray | None = None) -> np.ndarray:
-    "For each of `rows`, the row of `others` that is the same image, or -1. With a mask, only the `chosen` are tried."
-    sides, sizes = (rows, others), (rows.sizes(), others.sizes())
-    left = [np.arange(len(sizes[0])) if chosen is None else np.flatnonzero(chosen), np.arange(len(sizes[1]))]
-    keys = [sizes[side][left[side]] for side in (0, 1)]
+    With a mask, only the `chosen` are tried."""
+    sides, starts = [own, *others], np.cumsum([0, *(len(each.sizes) for each in others)])
+    left = [np.arange(len(each.sizes)) for each in sides]
+    left[0] = left[0] if chosen is None else left[0][chosen]
+    keys = [each.sizes[rows] for each, rows in zip(sides, left, strict=True)]
     for is_whole in (False, True):
-        left = [left[side][np.isin(keys[side], keys[1 - side])] for side in (0, 1)]
-        keys = [
-            np.array(
-                [_digest(sides[side], row, int(sizes[side][row]), is_whole) for row in left[side].tolist()], np.int64
-            )
-            for side in (0, 1)
-        ]
-    found = np.full(len(sizes[0]), -1)
-    found[left[0]] = np.append(left[1], -1)[_places(*keys)]
+        opposite = [np.concatenate(keys[1:]), *[keys[0]] * len(others)]
+        left = [rows[places_in(key, theirs) >= 0] for rows, key, theirs in zip(left, keys, opposite, strict=True)]
+        keys = [_keys(each, rows, is_whole) for each, rows in zip(sides, left, strict=True)]
+    theirs = np.concatenate([*(start + rows for start, rows in zip(starts, left[1:], strict=False)), [-1]])
+    found = np.full(len(own.sizes), -1)
+    found[left[0]] = theirs[places_in(keys[0], np.concatenate(keys[1:]))]
     return found
 
-# %% ../../nbs/lib/data/overlap.ipynb #d80c2399
-def _remembered_originals(images: Images, others: Rows) -> np.ndarray:
-    chosen, states = images.metadata.splits == 0, (images.cache_key, others.digests()[1])
-    if None in states:
-        return originals(images.rows, others, chosen)
-    file, found = cache_folder("indexes") / f"{digest(states, chosen)}.npy", np.full(len(images), -1)
-    with suppress(OSError, ValueError):
-        rows, found_at = np.load(file)
-        found[rows] = found_at
-        return found
-    found = originals(images.rows, others, chosen)
-    with suppress(OSError):
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with atomic_write(file) as binary:
-            np.save(binary, [np.flatnonzero(found >= 0), found[found >= 0]])
-    return found
-
-
-def with_copies_held_out(images: Images) -> Images:
-    "`images`, with each training row that is also a held-out image given that image's split."
+# %% ../../nbs/lib/data/overlap.ipynb #e7c868f4
+def with_copies_held_out(images: Images, contents: Contents | None = None) -> Images:
+    "`images`, with each training row that is also a held-out image given that image's split. `contents` are theirs."
     splits, parts, codes = images.metadata.splits, [], []
     for each in dict.fromkeys((*images.apart, images)):
         if len(rows := np.flatnonzero(is_held_out(each.metadata.splits))):
@@ -90,18 +55,22 @@ def with_copies_held_out(images: Images) -> Images:
             codes.append(each.metadata.splits[rows])
     if not parts or splits.all():
         return images
-    found = _remembered_originals(images, Joined.of(parts))
+    found = originals(contents or Contents(images.rows), [Contents(part) for part in parts], splits == 0)
     return images.with_splits(np.where(found < 0, splits, np.concatenate(codes)[found]))
 
-# %% ../../nbs/lib/data/overlap.ipynb #a077b06b
+# %% ../../nbs/lib/data/overlap.ipynb #ee2b2a65
 def shared_rows(table: Table, other: Table, are_equal: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
     "A mask of the rows of `table` that `other` has too. `are_equal` compares the numbers of some rows of each."
     if table.digests is not None and other.digests is not None:
-        return np.isin(table.digests, other.digests)
+        shared = places_in(table.digests, other.digests) >= 0
+        if table.contents is not None and other.contents is not None:
+            shared |= places_in(table.contents, other.contents) >= 0
+        return shared
     if table.paths is None or other.paths is None:
         return np.zeros(len(table), bool)
     if all(os.path.isfile(paths[0]) for paths in (table.paths, other.paths)):  # noqa: PTH113 (it never raises)
-        return originals(Files(table.paths, table.paths), Files(other.paths, other.paths)) >= 0
+        own, theirs = (Contents(Files(paths, paths)) for paths in (table.paths, other.paths))
+        return originals(own, [theirs]) >= 0
     places = table.paths.places_in(other.paths)
     shared = places >= 0
     shared[shared] = are_equal(np.flatnonzero(shared), places[shared])

@@ -99,7 +99,7 @@ def deal(gaps: Sequence[slice], batch_size: int, world: World) -> list[range]:
     runs = world.size * max(1, math.ceil(len(batches) / (world.size * _RUN)))
     return [batch for i, batch in enumerate(batches) if i * runs // len(batches) % world.size == world.rank]
 
-# %% ../../nbs/lib/extraction/output.ipynb #40d0f4ed
+# %% ../../nbs/lib/extraction/output.ipynb #6c4b0167
 def describe_images(images: Images) -> dict[str, Any]:
     "The data's half of a `source`, from a fresh look at the files."
     images.refresh()
@@ -201,7 +201,11 @@ class Target:
                 require_mostly_readable(skipped, len(skipped), images.description)
             self._remove_per_image()
             table = images.metadata if len(kept) == len(images) else images.metadata.take(kept)
-            about = {"metadata": table.with_digests(digests), "skipped": skipped, "source": self.source}
+            about = {
+                "metadata": table.with_marks(digests, 0 * digests, digests),
+                "skipped": skipped,
+                "source": self.source,
+            }
             self.extractor.write(self.folder, self.parts.blocks, rows=len(kept), **about)
         elif renewed := self._with_new_table():
             renewed.save(self.folder)

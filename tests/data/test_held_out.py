@@ -184,9 +184,10 @@ def test_val_data_is_not_trained_on_however_it_is_reached(photos, tmp_path, way)
 
 
 def test_the_overlap_is_looked_for_once_and_again_when_a_file_changes(photos, monkeypatch):
+    monkeypatch.setattr("sslnb.data.storage._TICK_NS", 0)
     assert len(open_data(Settings(data=photos)).images) == 18
     with monkeypatch.context() as patch:
-        patch.setattr("sslnb.data.overlap.originals", None)
+        patch.setattr("sslnb.data.storage.Files.stored", None)
         assert len(open_data(Settings(data=photos)).images) == 18
     shutil.copy(photos / "train/a/00.png", photos / "test/a/18.png")
     for _ in range(2):

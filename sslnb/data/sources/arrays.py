@@ -25,7 +25,7 @@ from ..tables.table import path_splits
 from ...identity import digest, digest_each
 from ...identity.code import name_of
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #e7a0bb29
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #c6eab784
 def load_npy(path: Path) -> np.ndarray:
     "The array in a `.npy` file, mapped read-only."
     try:
@@ -35,6 +35,10 @@ def load_npy(path: Path) -> np.ndarray:
             f"{path} is not a plain .npy array ({error}) and sslnb never unpickles one. "
             "Save paths or names with np.save(file, np.array(values, dtype=str)), and images as one numeric array."
         ) from None
+
+
+def _as_file(pixels: np.ndarray) -> io.BytesIO:
+    return io.BytesIO(f"{pixels.shape}{pixels.dtype.str}".encode() + pixels.tobytes())
 
 
 class Numbered(Rows):
@@ -61,7 +65,7 @@ class _Array(Numbered):
     def take(self, rows: np.ndarray) -> "_Array":
         return _Array(self.array if self.file else self.array[rows], self.ids[rows], self.file)
 
-    def digests(self) -> tuple[str, None]:
+    def hashes(self) -> tuple[str, None]:
         images = map(self._image, range(len(self.ids)))
         return digest(self.array.shape[1:], self.array.dtype.str, digest_each(images)), None
 
@@ -69,7 +73,7 @@ class _Array(Numbered):
         return np.full(len(self.ids), self.array[:1].nbytes)
 
     def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
-        return io.BytesIO(self._image(row).tobytes())
+        return _as_file(self._image(row))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (None if self.file else self.array, self.ids, self.file), {"names": self.names}
@@ -111,7 +115,7 @@ def with_labels(images: Images, values: Any) -> Images:
         )
     return images.with_metadata(images.metadata.with_labels(labels, classes))
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #dab4884c
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #7d8249f2
 Label = int | float | str | None
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
@@ -148,6 +152,8 @@ def _seeded() -> Iterator[None]:
 
 
 class _Dataset(Numbered):
+    is_plain = False
+
     def __init__(self, dataset: Any, ids: np.ndarray, files: Rows | None = None) -> None:
         super().__init__(f"{type(dataset).__name__}/", ids)
         self.dataset, self.files = dataset, files
@@ -162,7 +168,7 @@ class _Dataset(Numbered):
     def take(self, rows: np.ndarray) -> "_Dataset":
         return _Dataset(self.dataset, self.ids[rows], None if self.files is None else self.files.take(rows))
 
-    def digests(self) -> tuple[str, None]:
+    def hashes(self) -> tuple[str, None]:
         transform = getattr(self.dataset, "transform", None)
         transform_name = name_of(transform) if transform else transform
         return digest(type(self.dataset).__name__, len(self.dataset), self._content(), transform_name), None
@@ -180,7 +186,8 @@ class _Dataset(Numbered):
         for data in (getattr(self.dataset, "data", ()), *getattr(self.dataset, "tensors", ())[:1]):
             if getattr(data, "ndim", 0) >= 3 and len(data) == len(self.dataset):
                 values = tensor_values(data) if hasattr(data, "detach") else np.asarray(data)
-                return _Array(values[self.ids], self.ids, None)
+                is_whole = np.array_equal(self.ids, np.arange(len(values)))
+                return _Array(values if is_whole else values[self.ids], self.ids, None)
         return None
 
     @cached_property
@@ -195,8 +202,17 @@ class _Dataset(Numbered):
             return self._behind.stored(row)
         if self._is_repeatable:
             with suppress(Exception), _seeded(), self.open(row) as image:  # Whoever trains on it names the error.
-                return io.BytesIO(as_array(image).tobytes())
-        return io.BytesIO(f"{id(self.dataset)}/{self.ids[row]}".encode())
+                return _as_file(as_array(image))
+        raise OSError("the item differs at every read, or cannot be read")
+
+    def look(self) -> tuple[np.ndarray, np.ndarray]:
+        return super().look() if self._behind is None else self._behind.look()
+
+    def alias(self, row: int) -> str:
+        return f"{id(self.dataset)}/{self.ids[row]}" if self._behind is None else self._behind.alias(row)
+
+    def digest(self, row: int) -> int:
+        return 0 if self._behind is None else self._behind.digest(row)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_behind"}
@@ -207,7 +223,7 @@ class _Dataset(Numbered):
         if hasattr(data, "__array__") and not (data := np.asarray(data)).dtype.hasobject:
             return digest(data)
         if self.files is not None:
-            return self.files.digests()[0]
+            return self.files.hashes()[0]
         reads = {self._seeded_read() for _ in range(4)}
         return reads.pop() if len(reads) == 1 else None
 

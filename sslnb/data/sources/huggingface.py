@@ -26,7 +26,7 @@ from ..tables.columns import interpret
 from ..tables.readers import arrow_sheet, frame_sheet
 from ..tables.sheet import Sheet, choose_pictures, holds_pictures, image_heading
 
-# %% ../../../nbs/lib/data/sources/huggingface.ipynb #7bf4beb7
+# %% ../../../nbs/lib/data/sources/huggingface.ipynb #afba4f76
 class _Encoded(Numbered):
     "Row `i` is the cell `items[i][heading]`, which has `every_size[i]` bytes."
 
@@ -43,7 +43,7 @@ class _Encoded(Numbered):
     def take(self, rows: np.ndarray) -> "_Encoded":
         return _Encoded(self.items, self.heading, self.every_size, self.ids[rows])
 
-    def digests(self) -> tuple[str, None]:
+    def hashes(self) -> tuple[str, None]:
         return digest(self.sizes()), None
 
     def sizes(self) -> np.ndarray:

@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 
 from .arrow import Column, in_one_piece, to_arrow, to_numpy
 
-# %% ../../../nbs/lib/data/tables/paths.ipynb #23c9c7e5
+# %% ../../../nbs/lib/data/tables/paths.ipynb #6566c5bf
 class Paths(Sequence[str]):
     "A read-only list of paths, each `prefix` and then a value of `array`. It also takes masks and arrays of rows."
 
@@ -106,6 +106,12 @@ class Paths(Sequence[str]):
                 yield from [self.prefix + text[first:last] for first, last in spans]
             else:
                 yield from [self.prefix + os.fsdecode(block[first:last]) for first, last in spans]
+
+    def encoded(self) -> Iterator[bytes]:
+        "Each path as the file system's own bytes."
+        prefix = os.fsencode(self.prefix)
+        for start in range(0, len(self), 4096):
+            yield from [prefix + path for path in self.array[start : start + 4096].to_pylist()]
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Paths):
