@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #4716a3ed
+# %% ../../nbs/lib/api/models.ipynb #982a1e49
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ from ..methods.base import Method, Task
 from ..methods.names import find_method
 from ..models.architectures import check_trunk_name, is_timm_name, reset_weights
 from ..models.build import build_trunk, trunk_from_spec
-from ..models.trunk import Preprocessing, Trunk
+from ..models.trunk import PerChannel, Preprocessing, Trunk
 from ..models.weights import is_url, read_weights, write_weights
 from ..results.run import Run, is_run
 from ..runtime.seeding import generators_kept
@@ -52,15 +52,15 @@ def _is_stored(trunk: object) -> bool:
         raise ValueError(f"{trunk!r} names both a trunk and a run folder here. Write './{trunk}' for the run.")
     return False
 
-# %% ../../nbs/lib/api/models.ipynb #c6bd1f02
-def _open_stored(source: object, checkpoint: int | str) -> tuple[Trunk, Weights]:
+# %% ../../nbs/lib/api/models.ipynb #3daa758e
+def _open_stored(source: object, checkpoint: int | str, trust: bool) -> tuple[Trunk, Weights]:
     "The trunk that a run or an exported file describes, still with random weights, and the weights that it stores."
     stored = read_weights(source, checkpoint)
     if stored.spec is None:
         raise ValueError(
             f"{stored.name} does not say which network it is for. Name it: load_trunk('resnet50', weights=...)."
         )
-    trunk = trunk_from_spec(stored.spec)
+    trunk = trunk_from_spec(stored.spec, trust, stored.name)
     trunk.value_range = stored.value_range
     return trunk, stored
 
@@ -82,12 +82,17 @@ def load_trunk(
     image_size: int | None = None,
     norm: str = "batch",
     trunk_args: Mapping[str, Any] | None = None,
+    mean: PerChannel = None,
+    std: PerChannel = None,
+    crop_fraction: float | None = None,
     seed: int = 0,
+    trust: bool = False,
 ) -> Trunk:
     """A trunk in eval mode, from a timm name, a run, an exported file, or a module or blocks of your own.
 
     `weights` is "pretrained" (timm's, or the trunk's own), None (random), a file, a URL or a run.
-    `checkpoint` is a run's `last`, `best` or step. `stem`, `image_size`, `norm` and `trunk_args` are as in `train`.
+    `checkpoint` is a run's `last`, `best` or step. `trust` allows the code that a run or a file names as its trunk
+    to be imported and run. The other settings are as in `train`.
     """
     trunk = getattr(trunk, "trained_trunk", trunk)  # of what `load_model` returns
     keeps_own = isinstance(weights, str) and weights == "pretrained"
@@ -97,7 +102,7 @@ def load_trunk(
         torch.default_generator.manual_seed(seed)
         needs_redrawing = False
         if _is_stored(trunk):
-            trunk, stored = _open_stored(trunk, checkpoint)
+            trunk, stored = _open_stored(trunk, checkpoint, trust)
             if keeps_own:
                 weights = stored
         else:
@@ -108,10 +113,13 @@ def load_trunk(
         built = build_trunk(trunk, weights=weights, stem=stem, image_size=image_size, norm=norm, trunk_args=trunk_args)
         if needs_redrawing:
             _redraw(built)
+    built.preprocessing = built.preprocessing.overruled(mean, std, crop_fraction)
     return built.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #01d771fa
-def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", trunk: Any = None) -> Method:
+# %% ../../nbs/lib/api/models.ipynb #d6a623cc
+def load_model(
+    run: "str | os.PathLike[str]", checkpoint: int | str = "last", trunk: Any = None, *, trust: bool = False
+) -> Method:
     """The run's method on the CPU in eval mode, at `last`, `best` or a step.
 
     `.trained_trunk(x)` gives the features that extraction would, and `.project(features)` the head's output.
@@ -120,14 +128,14 @@ def load_model(run: "str | os.PathLike[str]", checkpoint: int | str = "last", tr
     record, state = run.read("run"), run.checkpoint(checkpoint)
     settings = record["settings"]
     with generators_kept():
-        built = trunk_from_spec(state["trunk_spec"]) if trunk is None else build_trunk(trunk, weights=run)
+        built = trunk_from_spec(state["trunk_spec"], trust) if trunk is None else build_trunk(trunk, weights=run)
         built.value_range = state["value_range"]
         method_class, task = find_method(settings["method"]), Task(**record["task"])
         method = method_class(built, task, **stored_args(method_class, task, settings["method_args"]))
     method.load_state_dict(state["model"])
     return method.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #58cdbdc3
+# %% ../../nbs/lib/api/models.ipynb #55779e6e
 @dataclass(frozen=True, repr=False)
 class Export:
     "An exported trunk: its file, the `code` that loads it as `model`, and how to prepare images for it."
@@ -163,7 +171,9 @@ def _loading_code(trunk: Trunk, path: Path) -> str:
     return "\n".join([*lines, f"model.load_state_dict({read}({file}), strict=True)"])
 
 
-def export_trunk(trunk: Any, path: str | os.PathLike[str], *, checkpoint: int | str = "last") -> Export:
+def export_trunk(
+    trunk: Any, path: str | os.PathLike[str], *, checkpoint: int | str = "last", trust: bool = False
+) -> Export:
     "Write a run's trunk, or anything else that `load_trunk` takes, to a `.safetensors`, `.pt` or `.pth` file."
     path = Path(path).expanduser()
     if path.suffix.lower() not in (".safetensors", ".pt", ".pth"):
@@ -172,6 +182,6 @@ def export_trunk(trunk: Any, path: str | os.PathLike[str], *, checkpoint: int | 
         raise ValueError(
             f"{path} is among a run's checkpoints, which an export must not replace. Choose another folder."
         )
-    loaded = load_trunk(trunk, checkpoint=checkpoint)
+    loaded = load_trunk(trunk, checkpoint=checkpoint, trust=trust)
     write_weights(path, loaded.net.state_dict(), loaded.spec, loaded.value_range)
     return Export(path, _loading_code(loaded, path), loaded.preprocessing)

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..files import check_stamp
 
-# %% ../../nbs/lib/interop/checkpoints.ipynb #9a787617
+# %% ../../nbs/lib/interop/checkpoints.ipynb #2bf5decd
 _VISSL_LOSS, _VISSL_TEACHER = "classy_state_dict.loss", "momentum_teacher.trunk."
 _CONTAINERS = (
     _VISSL_LOSS,
@@ -43,6 +43,7 @@ class Weights:
     everything: dict[str, Tensor] = field(default_factory=dict)  # the whole container, heads and all
     spec: dict[str, Any] | None = None
     value_range: tuple[float, float] | None = None
+    trusted: bool = False  # whether the caller allows the code that `spec` names to be imported
 
 
 def _tensors_at(checkpoint: object, container: str) -> dict[str, Tensor]:

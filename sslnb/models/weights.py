@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_url', 'download', 'read_weights', 'load_into', 'needs_small_stem', 'check_shapeless_settings', 'write_weights']
 
-# %% ../../nbs/lib/models/weights.ipynb #236f067a
+# %% ../../nbs/lib/models/weights.ipynb #8428216c
 import argparse
 import hashlib
 import json
@@ -14,6 +14,7 @@ import pickle
 import shutil
 from collections import OrderedDict
 from collections.abc import Collection
+from dataclasses import replace
 from http.client import HTTPException
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -68,7 +69,7 @@ def download(url: str) -> Path:
         raise OSError(f"Cannot download {without_credentials(url)}: {cause}. Check the address.") from None
     return path
 
-# %% ../../nbs/lib/models/weights.ipynb #279ed428
+# %% ../../nbs/lib/models/weights.ipynb #392ff636
 def _harmless() -> list[Any]:
     scalar, array = np.float64(0).__reduce__()[0], np.empty(0).__reduce__()[0]
     number_types = [type(np.dtype(code)) for code in "?bBhHiIlLqQefd"]
@@ -121,8 +122,7 @@ def _read_file(path: Path, name: str) -> object:
         raise ValueError(f"{name} is damaged, or is not a torch or safetensors file. Fetch it again.") from None
 
 
-def read_weights(source: Any, checkpoint: int | str = "last") -> Weights:
-    "The trunk's weights in a file, at a URL, or in that `checkpoint` of a run."
+def _find_weights(source: Any, checkpoint: int | str) -> Weights:
     if is_url(source):
         path, name = download(source), without_credentials(source)
         try:
@@ -135,6 +135,13 @@ def read_weights(source: Any, checkpoint: int | str = "last") -> Weights:
     path, name = Path(source).expanduser(), os.fspath(source)
     content = Run(path).checkpoint(checkpoint) if path.is_dir() else _read_file(path, name)
     return find_trunk(content, name)
+
+
+def read_weights(source: Any, checkpoint: int | str = "last", trust: bool = False) -> Weights:
+    """The trunk's weights in a file, at a URL, or in that `checkpoint` of a run.
+
+    Reading runs nothing. `trust` lets `build_trunk` import the code that the file names as its trunk."""
+    return replace(_find_weights(source, checkpoint), trusted=trust)
 
 # %% ../../nbs/lib/models/weights.ipynb #a0c8e2ee
 def _with_keys_of(net: nn.Module, weights: Weights) -> dict[str, Tensor]:

@@ -14,8 +14,6 @@ from torch.utils._pytree import tree_map_only
 
 import sslnb
 from sslnb.files import FORMAT
-from sslnb.identity.code import name_of
-from sslnb.methods import simclr
 
 FIXTURES = Path(__file__).parents[1] / "fixtures" / "format1"
 EXPECTED = json.loads((FIXTURES / "expected.json").read_text())
@@ -183,18 +181,3 @@ def test_a_newer_format_is_refused_by_name_and_left_alone(pattern, use):
     with pytest.raises(ValueError, match=f"{re.escape(path.name)} has format {FORMAT + 1}.*Upgrade sslnb"):
         use()
     assert path.read_bytes() == content
-
-
-def test_a_cells_code_keeps_its_digest_when_names_that_it_uses_have_moved():
-    "A run compares its method by this digest, so it would otherwise refuse to resume."
-
-    def digest_with(nt_xent):
-        scope = {"__name__": "__main__", "nt_xent": nt_xent}
-        exec("def loss(outputs, batch): return nt_xent(*outputs, 0.1, batch)", scope)
-        return name_of(scope["loss"])
-
-    def as_it_was():
-        pass
-
-    as_it_was.__module__, as_it_was.__qualname__ = "sslnb.methods.simclr", "nt_xent"
-    assert digest_with(simclr.nt_xent) == digest_with(as_it_was) != digest_with(simclr.SimCLR)

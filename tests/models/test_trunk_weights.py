@@ -314,7 +314,7 @@ def test_a_run_of_a_trunk_from_a_cell_opens_with_that_trunk(tmp_path):
     trunk = trained(build_trunk(make(), image_size=32, norm="group"))
     trunk.architecture["trunk"] = "__main__:Net()#12345678"
     run = make_run(tmp_path, trunk)
-    with pytest.raises(LookupError, match="weights=run"):
+    with pytest.raises(ValueError, match="MyTrunk, weights="):
         load_trunk(run)
     loaded = load_trunk(make(), weights=run)
     assert torch.equal(loaded(X), trunk(X)) and loaded.preprocessing == trunk.preprocessing

@@ -279,11 +279,11 @@ def test_a_users_code_in_every_form():
 def test_a_spec_cannot_call_just_any_function(tmp_path):
     spec = build_trunk("convnet").spec
     for name in ("os:mkdir", "os:mkdir#0"):
-        with pytest.raises(ValueError, match="nothing says that this makes a network"):
+        with pytest.raises(ValueError, match="runs no code that a file names"):
             trunk_from_spec(spec | {"trunk": name, "args": {"path": str(tmp_path / "made")}})
     assert not (tmp_path / "made").exists()
-    with pytest.raises(LookupError, match=r"load_trunk\(MyTrunk\(\), weights=run\)"):
-        trunk_from_spec(spec | {"trunk": "__main__:Gone()#12345678"})
+    with pytest.raises(LookupError, match=r"load_trunk\(MyTrunk, weights="):
+        trunk_from_spec(spec | {"trunk": "__main__:Gone()#12345678"}, trust=True)
 
 
 @pytest.mark.slow
