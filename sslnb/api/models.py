@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #982a1e49
+# %% ../../nbs/lib/api/models.ipynb #fbc0e5fe
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,17 +15,17 @@ from typing import Any
 import torch
 
 from ..data.sources.detection import missing
-from ..identity.code import is_reference, resolve
-from ..interop.checkpoints import STEM_MARK, Weights
-from ..methods.base import Method, Task
-from ..methods.names import find_method
-from ..models.architectures import check_trunk_name, is_timm_name, reset_weights
+from ..identity.code import is_given, is_reference, recall, resolve, short_name
+from ..interop.checkpoints import STEM_MARK, Weights, find_trunk
+from ..methods.base import Method, Task, check_args
+from ..methods.names import find_method, stored_method
+from ..models.architectures import check_trunk_name, is_timm_name, reset_weights, without_loading_args
 from ..models.build import build_trunk, trunk_from_spec
 from ..models.trunk import PerChannel, Preprocessing, Trunk
-from ..models.weights import is_url, read_weights, write_weights
+from ..models.weights import is_export, is_url, read_weights, write_weights
 from ..results.run import Run, is_run
 from ..runtime.seeding import generators_kept
-from ..training.plan import stored_args
+from ..training.plan import storable
 
 # %% ../../nbs/lib/api/models.ipynb #098f7885
 def _is_stored(trunk: object) -> bool:
@@ -116,26 +116,54 @@ def load_trunk(
     built.preprocessing = built.preprocessing.overruled(mean, std, crop_fraction)
     return built.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #d6a623cc
+# %% ../../nbs/lib/api/models.ipynb #c3098fcc
+def _method_args(method: type[Method], task: Task, stored: Mapping[str, Any], trust: bool, run: Path) -> dict[str, Any]:
+    "The `stored` settings of `method` that are not its defaults, with the code that they name."
+    usual, args = storable(check_args(method, task, {})), {}
+    for name, value in stored.items():
+        default = usual.get(name, ...)
+        if is_reference(value) and is_reference(default) and "#" in value and not is_given(value):
+            value = default if short_name(value) == short_name(default) else value  # the cell was run again
+        if value == default:
+            continue
+        if is_reference(value) and isinstance(getattr(method, name, None), str) and not is_given(value):
+            args[name] = value  # text, such as the layer "res4:avg"
+        else:
+            args[name] = recall(value, trust, run, f"load_model({str(run)!r}, method_args={{{name!r}: mine}})")
+    return args
+
+
 def load_model(
-    run: "str | os.PathLike[str]", checkpoint: int | str = "last", trunk: Any = None, *, trust: bool = False
+    run: "str | os.PathLike[str]",
+    checkpoint: int | str = "last",
+    trunk: Any = None,
+    *,
+    method: Any = None,
+    method_args: Mapping[str, Any] | None = None,
+    trust: bool = False,
 ) -> Method:
     """The run's method on the CPU in eval mode, at `last`, `best` or a step.
 
     `.trained_trunk(x)` gives the features that extraction would, and `.project(features)` the head's output.
-    `trunk` is only for a run whose trunk was an object made in another kernel: pass one like it."""
+    If the run was trained elsewhere with code of your own, pass that as `trunk`, `method` or `method_args`, as it was
+    given to `train`. Or let the run import what it names, with `trust=True`."""
     run = Run(run)
-    record, state = run.read("run"), run.checkpoint(checkpoint)
-    settings = record["settings"]
+    record, state, given = run.read("run"), run.checkpoint(checkpoint), dict(method_args or {})
+    settings, task = record["settings"], Task(**record["task"])
+    method_class = stored_method(settings["method"], trust, run.path) if method is None else find_method(method)
+    stored = {name: value for name, value in settings["method_args"].items() if name not in given}
+    args = _method_args(method_class, task, stored, trust, run.path) | given
     with generators_kept():
-        built = trunk_from_spec(state["trunk_spec"], trust) if trunk is None else build_trunk(trunk, weights=run)
+        if trunk is None:
+            built = trunk_from_spec(state["trunk_spec"], trust, str(run.path))
+        else:
+            built = build_trunk(resolve(trunk), weights=find_trunk(state, str(run.path)))
         built.value_range = state["value_range"]
-        method_class, task = find_method(settings["method"]), Task(**record["task"])
-        method = method_class(built, task, **stored_args(method_class, task, settings["method_args"]))
-    method.load_state_dict(state["model"])
-    return method.eval()
+        model = method_class(built, task, **args)
+    model.load_state_dict(state["model"])
+    return model.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #55779e6e
+# %% ../../nbs/lib/api/models.ipynb #a45aaf72
 @dataclass(frozen=True, repr=False)
 class Export:
     "An exported trunk: its file, the `code` that loads it as `model`, and how to prepare images for it."
@@ -155,9 +183,12 @@ def _loading_code(trunk: Trunk, path: Path) -> str:
     spec, file = trunk.spec, repr(str(path))
     if "#" in spec["trunk"]:  # an object from a cell, which no import can reach
         return f"import sslnb\nmodel = sslnb.load_trunk(my_trunk, weights={file})"
+    if is_reference(spec["trunk"]):
+        return f"import sslnb\nmodel = sslnb.load_trunk({spec['trunk']!r}, weights={file})"
     if not is_timm_name(spec["trunk"]) or spec["norm"] != "batch" or hasattr(trunk.net, STEM_MARK):
         return f"import sslnb  # timm has no stock network like this one\nmodel = sslnb.load_trunk({file})"
-    args = ", ".join(f"{key}={value!r}" for key, value in ({"num_classes": 0} | spec["args"]).items())
+    settings = {"num_classes": 0} | without_loading_args(spec["trunk"], spec["args"])
+    args = ", ".join(f"{key}={value!r}" for key, value in settings.items())
     is_safetensors = path.suffix.lower() == ".safetensors"
     lines = ["import safetensors.torch, timm, torch" if is_safetensors else "import timm, torch"]
     lines.append(f"model = timm.create_model({spec['trunk']!r}, {args}).eval()")
@@ -172,15 +203,26 @@ def _loading_code(trunk: Trunk, path: Path) -> str:
 
 
 def export_trunk(
-    trunk: Any, path: str | os.PathLike[str], *, checkpoint: int | str = "last", trust: bool = False
+    trunk: Any,
+    path: str | os.PathLike[str],
+    *,
+    checkpoint: int | str = "last",
+    overwrite: bool = False,
+    trust: bool = False,
 ) -> Export:
-    "Write a run's trunk, or anything else that `load_trunk` takes, to a `.safetensors`, `.pt` or `.pth` file."
+    """Write a run's trunk, or anything else that `load_trunk` takes, to a `.safetensors`, `.pt` or `.pth` file.
+
+    An earlier export at `path` is replaced. Any other file is replaced only with `overwrite=True`."""
     path = Path(path).expanduser()
     if path.suffix.lower() not in (".safetensors", ".pt", ".pth"):
         raise ValueError(f"{path} does not say which format to write. End it in .safetensors, .pt or .pth.")
     if path.resolve().parent.name == "checkpoints" and is_run(path.resolve().parent.parent):
         raise ValueError(
             f"{path} is among a run's checkpoints, which an export must not replace. Choose another folder."
+        )
+    if path.exists() and not overwrite and not is_export(path):
+        raise FileExistsError(
+            f"{path} exists, and is not a trunk that sslnb exported. Choose another name, or add overwrite=True."
         )
     loaded = load_trunk(trunk, checkpoint=checkpoint, trust=trust)
     write_weights(path, loaded.net.state_dict(), loaded.spec, loaded.value_range)

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours', 'prepare', 'show_attention', 'show_patches']
 
-# %% ../../nbs/lib/api/show.ipynb #a7171753
+# %% ../../nbs/lib/api/show.ipynb #2ddaee8a
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Any
 
@@ -23,7 +23,8 @@ from ..data.loading.crops import centre
 from ..data.sources import open_images, sample_folder
 from ..figures.curves import panels
 from ..figures.plots import Plot, Tile, grid, plot_attention, plot_confusion, plot_curves, plot_patches
-from ..identity.code import short_name
+from ..identity.code import recall, short_name
+from ..models.architectures import without_loading_args
 from ..models.patch_maps import attention, patch_colours, patch_features
 from ..models.trunk import Trunk
 from ..results.features import Features, FeaturesLike
@@ -40,21 +41,24 @@ def show_curves(*runs: RunLike | Iterable[RunLike]) -> Plot:
     names = [f"{name}   {note}" for name, note in zip(run_names(folders), notes, strict=True)]
     return plot_curves(panels([History(run).read() for run in opened]), names)
 
-# %% ../../nbs/lib/api/show.ipynb #a2347ae7
+# %% ../../nbs/lib/api/show.ipynb #5cc1f3fc
 def _stored_path(description: str | None) -> str | None:
     "The path in a run's description of its data."
     return description and re.sub(r" \((train|val|test)\)$", "", description)
 
 
-def _settings_of(run: Run) -> dict[str, Any]:
-    stored = run.settings
+def _settings_of(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
+    "The settings that decide the views of `run`, but for those that are `given`. Their code is not imported unasked."
+    stored, trust = run.settings, given.get("trust", False)
     names = ("method", "method_args", "trunk", "trunk_args", "preset", "image_size", "transform", "seed", "relocate")
+    taken = {name: stored[name] for name in names if given.get(name) is None}
+    for name in ("method", "method_args", "trunk", "transform"):
+        if name in taken:
+            taken[name] = recall(taken[name], trust, run.path, f"show_views({str(run.path)!r}, {name}=mine)")
+    if "trunk_args" in taken:
+        taken["trunk_args"] = without_loading_args(given.get("trunk") or taken["trunk"], taken["trunk_args"])
     data = {"data": _stored_path(stored["data"]), "data_args": stored.get("data_args", {})}
-    return (
-        {name: stored[name] for name in names}
-        | data
-        | {"val_data": _stored_path(stored["val_data"]) if data["data_args"] else None}
-    )
+    return taken | data | {"val_data": _stored_path(stored["val_data"]) if data["data_args"] else None}
 
 
 def _view_tile(view: Tensor) -> Tile:
@@ -74,7 +78,7 @@ def show_views(data: Any = None, count: int = 4, **settings: Any) -> Plot:
     from sslnb.settings import Settings, validate
     from sslnb.training.plan import make_plan
 
-    given = (_settings_of(Run(data)) if is_run(data) else {"data": data}) | settings
+    given = (_settings_of(Run(data), settings) if is_run(data) else {"data": data}) | settings
     if is_run(data) and not os.path.lexists(given["data"]):
         raise FileNotFoundError(f"The run's images, {given['data']}, are not on disk. Use show_views(images, ...).")
     plan = make_plan(validate(Settings, given))
@@ -119,7 +123,7 @@ def show_neighbours(
     title = "Images (left) and their nearest neighbours, by cosine similarity"
     return features.pictures(images).grid(title, strips, across=k + 1)
 
-# %% ../../nbs/lib/api/show.ipynb #d6a8edb2
+# %% ../../nbs/lib/api/show.ipynb #e37fd5fd
 def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Tensor]:
     "The middle of each image as `trunk` sees it: uint8 (n, size, size, 3), and normalised for the trunk."
     how = trunk.preprocessing
@@ -127,9 +131,9 @@ def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Ten
     return pixels, Normaliser(how.mean, how.std, Device())(torch.from_numpy(pixels).permute(0, 3, 1, 2))
 
 
-def _open(model: Any, data: Any, count: int, image_size: int | None) -> tuple[Trunk, np.ndarray, Tensor]:
+def _open(model: Any, data: Any, count: int, image_size: int | None, trust: bool) -> tuple[Trunk, np.ndarray, Tensor]:
     "The trunk of `model`, and the readable ones among `count` images of `data`, as `prepare` gives them."
-    trunk = load_trunk(model, image_size=image_size).cpu()
+    trunk = load_trunk(model, image_size=image_size, trust=trust).cpu()
     images = open_images(sample_folder("photos") if data is None else data, "all", limit=count)
     images, read = images.scaled_as_trained(trunk.value_range), []
     images.check()
@@ -139,16 +143,24 @@ def _open(model: Any, data: Any, count: int, image_size: int | None) -> tuple[Tr
     return trunk, *prepare(read, trunk)
 
 
-def show_attention(model: Any, data: Any = None, count: int = 4, image_size: int | None = None) -> Plot:
+def show_attention(
+    model: Any, data: Any = None, count: int = 4, image_size: int | None = None, *, trust: bool = False
+) -> Plot:
     "`count` images of `data`, each with a vision transformer's mean attention and that of its first six heads."
-    trunk, pixels, x = _open(model, data, count, image_size)
+    trunk, pixels, x = _open(model, data, count, image_size, trust)
     return plot_attention(pixels, attention(trunk, x).numpy())
 
 
 def show_patches(
-    model: Any, data: Any = None, count: int = 8, layer: str | None = None, image_size: int | None = None
+    model: Any,
+    data: Any = None,
+    count: int = 8,
+    layer: str | None = None,
+    image_size: int | None = None,
+    *,
+    trust: bool = False,
 ) -> Plot:
     "`count` images of `data` above their patches' principal components, at `layer` or else the last map."
-    trunk, pixels, x = _open(model, data, count, image_size)
+    trunk, pixels, x = _open(model, data, count, image_size, trust)
     name, maps = patch_features(trunk, x, layer)
     return plot_patches(pixels, patch_colours(maps), name)

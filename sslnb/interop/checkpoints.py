@@ -88,11 +88,12 @@ def find_trunk(checkpoint: object, name: str) -> Weights:
         f"{name} holds {found}, but no weights in a known layout. Save the trunk's state_dict() on its own."
     )
 
-# %% ../../nbs/lib/interop/checkpoints.ipynb #d9db53b7
+# %% ../../nbs/lib/interop/checkpoints.ipynb #fee598fe
 _RESNET_CHILDREN = {"0": "conv1", "1": "bn1", "4": "layer1", "5": "layer2", "6": "layer3", "7": "layer4"}
 _VISSL_VIT = {"class_token": "cls_token", "pos_embedding": "pos_embed"}
 _HEADS = re.compile(
-    r"(fc|heads?|head_dist|classifier|projection_head|projector|predictor|prototypes|decoder\w*)(\.|$)|mask_token"
+    r"(fc|heads?|head_dist|classifier|aux[12]|AuxLogits|projection_head|projector|predictor|prototypes|decoder\w*)"
+    r"(\.|$)|mask_token"
 )
 
 

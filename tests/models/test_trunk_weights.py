@@ -375,3 +375,14 @@ def test_pretrained_trunks_are_timms(name):
     assert load_trunk(name, image_size=32).spec["stem"] == "stock"
     with pytest.raises(ValueError, match="do not fit these trunk_args"):
         load_trunk(name, trunk_args={"depth": 13} if "vit" in name else {"layers": [2, 2, 2, 3]})
+
+
+def test_preprocessing_can_be_overruled_and_stays_with_the_trunk(tmp_path):
+    trunk = build_trunk(nn.Conv2d(3, 4, 3), image_size=32, mean=0.5, std=[0.1, 0.2, 0.3], crop_fraction=0.9)
+    expected = {"mean": [0.5] * 3, "std": [0.1, 0.2, 0.3], "crop_fraction": 0.9}
+    path = export_trunk(trunk, tmp_path / "trunk.safetensors")
+    assert load_trunk(path).spec["preprocessing"].items() >= expected.items() and "(0.1, 0.2, 0.3)" in repr(trunk)
+    assert load_trunk(path, mean=[0]).spec["preprocessing"].items() >= (expected | {"mean": [0] * 3}).items()
+    for wrong in ({"mean": [0.5, 0.5]}, {"mean": "grey"}, {"std": 0}, {"std": float("nan")}, {"crop_fraction": 2}):
+        with pytest.raises(ValueError, match=f"^{next(iter(wrong))}="):
+            load_trunk(trunk, **wrong)
