@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Share', 'ByPreset', 'Task', 'preset_rows', 'lars', 'Method', 'find_recipe', 'check_args']
 
-# %% ../../nbs/lib/methods/base.ipynb #6644733c
+# %% ../../nbs/lib/methods/base.ipynb #8de6eab8
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -17,6 +17,7 @@ from pydantic import Field, create_model
 from torch import Tensor, nn
 
 from ..data.loading.batch import Batch, View
+from .frozen import frozen_paths
 from ..models.trunk import Trunk
 from ..runtime.collectives import batch_norms
 from ..settings import Group, validate
@@ -61,7 +62,7 @@ def lars(base_lr: float, **numbers: float) -> dict[str, Any]:
     "A recipe for the optimiser that most of the papers use."
     return {"optimizer": "lars", "base_lr": base_lr, **numbers}
 
-# %% ../../nbs/lib/methods/base.ipynb #3d3aef43
+# %% ../../nbs/lib/methods/base.ipynb #f9128d15
 class Method(nn.Module):
     "Subclass it, and write `build` and `loss`."
 
@@ -85,7 +86,10 @@ class Method(nn.Module):
             setattr(self, name, value)
         self.logged: dict[str, Tensor | float] = {}
         self.rates: dict[str, float] = {}  # a head's learning rate as a multiple of the run's, by attribute name
+        self._frozen_modules: set[str] = set()
+        trunk.train()  # so that a copy of it is not taken for a frozen network
         self.build()
+        self._frozen_modules = set(frozen_paths(self, trunk))
 
     @staticmethod
     def sized_args(task: Task) -> dict[str, Any]:
@@ -106,13 +110,22 @@ class Method(nn.Module):
         "Make the heads, from `self.trunk.dim`."
 
     def train(self, mode: bool = True) -> Self:
-        "As for any module. The statistics of distorted views would spoil a pretrained trunk, at any learning rate."
+        "As for any module, but frozen networks stay in eval mode, as does batch norm under `keep_statistics`."
         super().train(mode)
+        for path, module in self.named_modules():
+            if path in self._frozen_modules:
+                module.training = False
+        # The statistics of distorted views would spoil a pretrained trunk, at any learning rate.
         if self.keep_statistics:
             for trunk in (module for module in self.modules() if isinstance(module, Trunk)):
                 for norm in batch_norms(trunk):
                     norm.eval()
         return self
+
+    def frozen_parameters(self) -> set[Tensor]:
+        "Those of the networks that stay in eval mode. Weight decay must not shrink them."
+        frozen = (module for path, module in self.named_modules() if path in self._frozen_modules)
+        return {parameter for module in frozen for parameter in module.parameters(recurse=False)}
 
     def view(self, **changes: Any) -> View:
         "A view as the method's settings describe it, with `changes`."
