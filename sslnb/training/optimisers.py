@@ -118,25 +118,27 @@ class Muon(torch.optim.AdamW):
         scale = 0.2 * max(update.shape) ** 0.5
         weight.mul_(shrink).movedim(1, -1).add_(update.reshape(rows.shape), alpha=-lr * scale)
 
-# %% ../../nbs/lib/training/optimisers.ipynb #21f4c805
+# %% ../../nbs/lib/training/optimisers.ipynb #cac2b729
 def _groups(method: Method, settings: Settled) -> list[dict[str, Any]]:
     "Each group's `peak` is its rate at the top of the schedule."
     net = method.trunk.net
     exempt = net.no_weight_decay() if hasattr(net, "no_weight_decay") else ()  # type: ignore[operator]
     rates = method.rates | {"trunk": settings.trunk_lr_scale}
-    members: dict[tuple[float, bool], list[Tensor]] = {}
+    frozen = method.frozen_parameters()
+    members: dict[tuple[float, bool, bool], list[Tensor]] = {}
     for name, parameter in method.named_parameters():
         if parameter.requires_grad:
             is_matrix = parameter.ndim > 1 and name.removeprefix("trunk.net.") not in exempt
-            members.setdefault((rates.get(name.partition(".")[0], 1.0), is_matrix), []).append(parameter)
+            decays = is_matrix and parameter not in frozen
+            members.setdefault((rates.get(name.partition(".")[0], 1.0), is_matrix, decays), []).append(parameter)
     return [
         {
             "params": parameters,
             "peak": settings.lr * rate,
-            "weight_decay": settings.weight_decay if is_matrix else 0.0,
+            "weight_decay": settings.weight_decay if decays else 0.0,
             "matrices": is_matrix,
         }
-        for (rate, is_matrix), parameters in members.items()
+        for (rate, is_matrix, decays), parameters in members.items()
     ]
 
 
