@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'benchmark_data']
 
-# %% ../../nbs/lib/api/train.ipynb #5232cdb7
+# %% ../../nbs/lib/api/train.ipynb #d997abfa
 import os
 import threading
 from collections.abc import Iterator
@@ -22,9 +22,11 @@ from ..runtime.launcher import Job, RankError, count_ranks, describe_ranks, is_s
 from ..runtime.rendezvous import joins_job
 from ..runtime.signals import deferred_signals, stop_requested
 from ..settings import Settings, validate
-from ..training.plan import Plan, make_plan
+from ..training.plan import Plan, Planner, make_plan
 from ..training.rank import train_rank
-from ..training.run_folder import earlier_record, is_finished, new_folder, take_folder
+from ..training.record import changes
+from ..training.run_folder import take_folder
+from ..training.search import Found, in_folder, under_runs
 from ..training.throughput import BenchmarkSettings, LoaderSpeed, time_plan
 from ..widgets.progress import following
 
@@ -45,19 +47,30 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
         if not is_cancelled:
             raise
 
-# %% ../../nbs/lib/api/train.ipynb #21a1764d
-def _announce(plan: Plan, run: Run, where: str) -> str:
+# %% ../../nbs/lib/api/train.ipynb #6b413a95
+def _announce(plan: Plan, run: Run, where: str, notes: list[str]) -> str:
     settings, stored = plan.settings, plan.record["settings"]
     trunk = short_name(stored["trunk"]) if isinstance(stored["trunk"], str) else "your blocks"
     text = (
         f"Training on {where}.\n{short_name(stored['method'])} with {trunk} at {settings.image_size} px: "
         f"{len(plan.images):,} images, {plan.steps:,} steps of {settings.batch_size}, in {os.path.relpath(run.path)}."
     )
-    if step := run.read("status")["step"]:
-        text += f" Resuming from step {step:,}."
+    if any(notes):
+        text += "\n" + " ".join(filter(None, notes))
     if "no GPU" in where and settings.preset is None and stored["trunk"] != "convnet":
         text += "\nWithout a GPU this can take long. preset='quick' is made for a CPU."
     return f"{text}\n{brief(plan.opening)}"
+
+
+def _announce_finished(found: Found) -> str:
+    run, text = Run(found.folder), f"{os.path.relpath(found.folder)} is already finished."
+    if (step := run.progress["step"]) < run.steps:
+        text += f" It ended early, at step {step:,} of {run.steps:,}."
+    if run.path.parent.name == "earlier":
+        text += " It is the run as it was before it was taken further."
+    if changed := changes(run.read("run"), found.plan.record):
+        text += f" These changes have no effect on it: {'; '.join(map(str, changed))}."
+    return text
 
 # %% ../../nbs/lib/api/train.ipynb #88dfff3f
 def _start_in_background(plan: Plan, run: Run, compute: Settings, holds_folder: bool, held: ExitStack) -> None:
@@ -70,13 +83,13 @@ def _start_in_background(plan: Plan, run: Run, compute: Settings, holds_folder: 
 
     threading.Thread(target=see_through, daemon=True).start()
 
-# %% ../../nbs/lib/api/train.ipynb #264dcfca
+# %% ../../nbs/lib/api/train.ipynb #be36b3c2
 @frees_memory
 def train(data: Any = None, **settings: Any) -> Run:
     """Train on `data`, which is anything that `open_images` takes, and return the `Run`.
 
     With no data, it trains on the bundled sample with the `quick` preset. `docs/settings.md` lists the settings.
-    An interrupt saves a checkpoint first; the same call with the same `out` then carries on."""
+    An interrupt saves a checkpoint first. The same call then carries on, and more `epochs` continue a run."""
     asked = validate(Settings, {"data": data, **settings})
     where, shared = describe_ranks(asked), spans_callers(asked)
     say = print if is_speaker(asked) else lambda text: None
@@ -88,14 +101,15 @@ def train(data: Any = None, **settings: Any) -> Run:
         folder = Path(asked.out).expanduser().absolute() if asked.out else None
         if folder and isinstance(asked.data, str) and folder.resolve() == Path(asked.data).expanduser().resolve():
             raise ValueError(f"out={asked.out} is the folder of the images. Give the run its own, such as runs/first.")
-        plan = make_plan(asked, count_ranks(asked), Run(folder) if folder and earlier_record(folder) else None)
-        folder = folder or new_folder(plan.record["settings"]["method"])
-        if is_finished(folder, plan.record):
-            say(f"{os.path.relpath(folder)} is already finished.")
-            return Run(folder)
+        planner = Planner(asked, count_ranks(asked))
+        found = in_folder(planner, folder) if folder else under_runs(planner)
+        if found.is_finished:
+            say(_announce_finished(found))
+            return Run(found.folder)
+        folder, plan = found.folder, found.plan
         compute = asked.model_copy(update={"rendezvous": asked.rendezvous or str(folder / ".rendezvous")})
-        run, holds_folder = take_folder(folder, plan.record, shared, held)
-        say(_announce(plan, run, where))
+        run, holds_folder, notes = take_folder(folder, plan.record, shared, held, found.source)
+        say(_announce(plan, run, where, [found.note, *notes]))
         if not asked.wait:
             with _outcome_recorded(run, holds_folder):
                 _start_in_background(plan, run, compute, holds_folder, held)
@@ -104,7 +118,7 @@ def train(data: Any = None, **settings: Any) -> Run:
             with following(folder) if is_speaker(asked) else nullcontext(), _outcome_recorded(run, holds_folder):
                 run_on_ranks(train_rank, plan, run, compute=compute, logs=folder / "logs")
             if (status := run.read("status"))["status"] == "stopped":
-                say(f"Stopped at step {status['step']:,}. To go on, run it again with out={os.path.relpath(folder)!r}.")
+                say(f"Stopped at step {status['step']:,}. Make the same call again to go on.")
     return run
 
 # %% ../../nbs/lib/api/train.ipynb #9de820ae

@@ -11,7 +11,7 @@ from typing import Any
 from ..identity.code import resolve
 from ..messages import unknown
 
-# %% ../../nbs/lib/training/callback.ipynb #afb3a84f
+# %% ../../nbs/lib/training/callback.ipynb #b27b741a
 class Callback:
     "Subclass it, and write the hooks that you need."
 
@@ -32,6 +32,9 @@ class Callback:
 
     def on_epoch_end(self, trainer: Any) -> None:
         "After an epoch's last step."
+
+    def on_evaluate_start(self, trainer: Any) -> None:
+        "Before an evaluation that follows a step. The run is saved here, in case the evaluation fails."
 
     def on_evaluate(self, trainer: Any) -> None:
         "In eval mode and without gradients. `trainer.evaluation` has the held-out `features` and `labels`."

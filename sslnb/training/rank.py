@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['log', 'describe_environment', 'train_rank']
 
-# %% ../../nbs/lib/training/rank.ipynb #d7b1f810
+# %% ../../nbs/lib/training/rank.ipynb #25f13af2
 import logging
 import os
 import platform
 import time
 import traceback
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
 
@@ -26,7 +27,7 @@ from ..runtime.seeding import generators_kept
 from .callback import Callback
 from .callbacks.checkpoints import BestCheckpoint, Checkpoints, EarlyStopping, resume
 from .callbacks.evaluation import Evaluation, OnlineProbe
-from .callbacks.reporting import Metrics, Progress, Skipped, TensorBoard, is_asked_to_stop
+from .callbacks.reporting import Digests, Metrics, Progress, Skipped, TensorBoard, is_asked_to_stop
 from .plan import Plan
 from .trainer import Trainer
 
@@ -48,13 +49,15 @@ def describe_environment(world: World, precision: str) -> dict[str, Any]:
         "variables": {name: os.environ[name] for name in _RECORDED if name in os.environ},
     }
 
-# %% ../../nbs/lib/training/rank.ipynb #0a1b5fe1
+# %% ../../nbs/lib/training/rank.ipynb #6549a9cb
 def _callbacks(plan: Plan, world: World, status: Status) -> list[Callback]:
     evaluation, method = Evaluation(plan), plan.method
     callbacks: list[Callback] = [Metrics(), Progress(status), evaluation]
     if evaluation.voters and evaluation.every and not method.needs_labels:
         callbacks.append(OnlineProbe(method.trunk.dim, len(plan.images.classes), world.device.where))
     callbacks += [*plan.callbacks, Skipped(), BestCheckpoint(plan.settings), EarlyStopping(plan.settings)]
+    if world.rank == 0:
+        callbacks.append(Digests())
     if plan.settings.tensorboard and world.rank == 0:
         callbacks.append(TensorBoard())
     return [*callbacks, Checkpoints()]
@@ -85,7 +88,7 @@ def _loader(plan: Plan, run: Run, world: World, status: Status) -> TrainLoader |
         pass
     return None if world.any([loader is None])[0] else loader
 
-# %% ../../nbs/lib/training/rank.ipynb #d4753b1d
+# %% ../../nbs/lib/training/rank.ipynb #d8ebb397
 def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
     "Whether the run is finished."
     loader = _loader(plan, run, world, status)
@@ -101,7 +104,8 @@ def _train(plan: Plan, run: Run, world: World, status: Status) -> bool:
 def train_rank(plan: Plan, run: Run) -> None:
     "Train, and leave the outcome in the run's status."
     world = current_world()
-    if len(set(world.collect(run.read("run")["attempt"]))) > 1:
+    plan = replace(plan, record=run.read("run"))  # the caller that took the folder has added where the run goes on
+    if len(set(world.collect(plan.record["attempt"]))) > 1:
         raise ValueError(f"The machines do not see the same folder at {run.path}. Put out on storage that they share.")
     status = Status(run.path if world.rank == 0 else None, total=plan.steps, step=run.read("status")["step"])
     with ExitStack() as stack:

@@ -98,7 +98,10 @@ def test_a_run_killed_again_and_again_ends_like_an_unbroken_one(tiny, tmp_path):
 def test_resuming_on_other_ranks_continues_within_rounding(tiny, tmp_path):
     settings = tiny | {"optimizer": "sgd"}
     assert sslnb.train(**settings, callbacks="saboteurs:Stops").status == "stopped"
-    assert_same_run(sslnb.train(**settings, gpus=3), sslnb.train(**settings | {"out": tmp_path / "whole"}), 1e-4)
+    whole = settings | {"out": tmp_path / "whole"}
+    sslnb.train(**whole, callbacks="saboteurs:Stops")
+    longer = {"steps": 8}  # the ranks learn of this from the folder
+    assert_same_run(sslnb.train(**settings | longer, gpus=3), sslnb.train(**whole | longer), 1e-4)
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,7 @@ def test_a_holder_suspended_elsewhere_is_waited_out_and_writes_nothing_when_it_w
     with writer(tmp_path, **machine("far")) as holder, ExitStack() as stack:
         for process in holder.members():
             process.suspend()
-        run, holds = take_folder(tmp_path, RECORD, shared=False, stack=stack)
+        run, holds, _ = take_folder(tmp_path, RECORD, shared=False, stack=stack)
         (tmp_path / "write").touch()
         for process in holder.members():
             with suppress(psutil.NoSuchProcess):  # the holder has already ended its heartbeat

@@ -75,6 +75,7 @@ def runs(shapes, tmp_path_factory):
 
     def train_all(name, device, actions):
         for case, settings in (CASES | REDUCED).items():
+            settings = settings | ({"eval_every": 5} if case == "simclr" else {})  # which gives it a baseline
             given = usual | settings | {"device": device, "out": root / f"{case}-{name}"}
             for action in actions:
                 sslnb.train(
@@ -109,6 +110,7 @@ def test_gpus_compute_what_one_cpu_does(runs, case, ranks):
     assert ("Resumed from step 1" in (found.path / "logs/rank-0.log").read_text()) == (ranks > 1)
     assert losses(found) == pytest.approx(losses(expected), rel=1e-4)
     assert found.metrics[-1]["eval_loss"] == pytest.approx(expected.metrics[-1]["eval_loss"], rel=1e-3)
+    assert found.baseline.get("spread") == pytest.approx(expected.baseline.get("spread"), rel=1e-3)
     assert (learnt(found) - learnt(expected)).norm() < 0.02 * learnt(expected).norm()
     torch.testing.assert_close(found.checkpoint()["model"], expected.checkpoint()["model"], rtol=1e-3, atol=1e-3)
 

@@ -1,6 +1,7 @@
 """`train` in the calling process."""
 
 import builtins
+import copy
 import json
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import threading
 
 import numpy as np
 import pytest
+import timm
 import torch
 from processes import assert_same_run
 from saboteurs import Stops
@@ -20,9 +22,13 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import sslnb
+from sslnb.extraction.inference import centre
 from sslnb.files import FORMAT
 from sslnb.identity.code import name_of
 from sslnb.methods.simclr import SimCLR
+from sslnb.models import build
+from sslnb.settings import Settings
+from sslnb.training.plan import make_plan
 
 
 def column(run, name):
@@ -140,10 +146,9 @@ def test_early_stopping_best_and_retention_on_a_users_metric(tiny):
     assert not best.training and not torch.equal(best.head[0].weight, last.head[0].weight)
 
 
-def test_a_misspelt_monitor_is_refused_at_the_first_evaluation(tiny):
-    with pytest.raises(ValueError, match="Did you mean 'knn_top1'"):
-        sslnb.train(**tiny, monitor="knn_top_1", eval_every=3, checkpoint_every=2)
-    assert sslnb.train(**tiny, monitor="knn_top1").checkpoint("best")["step"] == 6
+def test_a_monitor_may_be_a_metric_of_the_method(tiny):
+    run = sslnb.train(**tiny, method="swav", monitor="eval_prototype_use")
+    assert "eval_prototype_use" in run.checkpoint("best")["metrics"]
 
 
 def test_a_damaged_checkpoint_is_named_and_training_goes_back(tiny, tmp_path, capsys):
@@ -258,10 +263,9 @@ def test_sgd_survives_a_first_step_that_overflows(tiny):
     assert state["scaler"]["scale"] == 2.0**59 and buffers and not any(buffer.any() for buffer in buffers)
 
 
-def test_no_out_means_a_new_folder_and_other_peoples_files_are_safe(tiny, tmp_path, monkeypatch):
+def test_other_peoples_files_are_safe(tiny, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    first, second = (sslnb.train(**tiny | {"out": None, "steps": 1}) for _ in range(2))
-    assert first.path != second.path and first.path.parent == tmp_path / "runs"
+    (tmp_path / "runs/first").mkdir(parents=True)
     (tmp_path / "theirs/checkpoints").mkdir(parents=True)
     with pytest.raises(FileExistsError, match="already holds checkpoints"):
         sslnb.train(**tiny | {"out": "theirs"})
@@ -270,13 +274,49 @@ def test_no_out_means_a_new_folder_and_other_peoples_files_are_safe(tiny, tmp_pa
             sslnb.train(**tiny | {"out": out})
 
 
-def test_a_finished_run_keeps_its_metrics_after_its_checkpoints_are_deleted(tiny):
-    run = sslnb.train(**tiny)
-    rows = run.metrics
-    shutil.rmtree(run.path / "checkpoints")
-    with pytest.raises(ValueError, match="seed was 0, and is now 1"):
-        sslnb.train(**tiny, seed=1)
-    assert run.metrics == rows
+def test_a_tag_names_weights_unless_random_ones_are_asked_for(tiny, tmp_path, monkeypatch, capsys):
+    theirs = timm.create_model("test_resnet", num_classes=0)
+    monkeypatch.setattr(build, "pretrained_net", lambda *args, **more: copy.deepcopy(theirs))
+    settings = tiny | {"trunk": "test_resnet.r160_in1k", "trunk_args": {}, "freeze": "all", "steps": 1, "eval_every": 0}
+    assert torch.equal(sslnb.load_trunk(sslnb.train(**settings)).net.conv1[0].weight, theirs.conv1[0].weight)
+    assert "starts from timm's pretrained weights for test_resnet.r160_in1k" in capsys.readouterr().out
+    run = sslnb.train(**settings | {"out": tmp_path / "random"}, weights="random")
+    assert run.settings["weights"] is None and "starts from random weights" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="weights was random, and is now pretrained"):  # as for a run of 0.2.0
+        sslnb.train(**settings | {"out": run.path})
+
+
+def test_mean_std_and_crop_are_settings_and_are_shown(tiny, capsys):
+    run = sslnb.train(**tiny, mean=0.5, std=[0.1, 0.2, 0.3], crop_fraction=0.75)
+    assert "mean (0.5, 0.5, 0.5), std (0.1, 0.2, 0.3), crop_fraction 0.75" in capsys.readouterr().out
+    prepared = sslnb.load_trunk(run).preprocessing
+    assert (prepared.mean, prepared.std, prepared.crop_fraction) == ((0.5,) * 3, (0.1, 0.2, 0.3), 0.75)
+    with pytest.raises(ValueError, match="mean was"):
+        sslnb.train(**tiny, std=[0.1, 0.2, 0.3], crop_fraction=0.75)
+
+
+class KeepsBaseline(sslnb.Callback):
+    def on_evaluate(self, trainer):
+        if trainer.step == 0 and trainer.world.rank == 0:
+            np.save(trainer.run.path / "baseline.npy", trainer.evaluation.features)
+
+
+def test_the_untrained_baseline_has_the_statistics_of_the_training_images(tiny):
+    settings = tiny | {"batch_size": 72, "steps": 1, "lr": 0, "eval_every": 1}
+    run = sslnb.train(**settings, callbacks=KeepsBaseline)
+    trunk = make_plan(Settings(**settings)).method.trunk.eval()
+
+    def features(split):
+        return sslnb.extract_features(trunk, tiny["data"], split=split, precision="fp32").array
+
+    unadapted, prepared = features("val"), trunk.preprocessing
+    pixels = np.stack(
+        [centre(image, 16, 1.0, "bilinear") for image in map(sslnb.open_images(tiny["data"]).read, range(72))]
+    )
+    x = v2.functional.normalize(torch.tensor(pixels).permute(0, 3, 1, 2) / 255, prepared.mean, prepared.std)
+    torch.optim.swa_utils.update_bn([x], trunk)
+    found = np.load(run.path / "baseline.npy").mean(0)
+    assert np.linalg.norm(found - features("val").mean(0)) < 0.1 * np.linalg.norm(found - unadapted.mean(0))
 
 
 def test_the_quick_trunk_serves_as_any_other(tiny, tmp_path):
@@ -327,6 +367,10 @@ def test_starting_from_weights_takes_only_the_weights(tiny, tmp_path):
         ({"lr": 1, "base_lr": 1}, "Give one of them"),
         ({"data": "no/such/folder"}, "no/such/folder"),
         ({"callbacks": ["no_such.module:Thing"]}, "Cannot import"),
+        ({"monitor": "knn"}, "would never be logged.*knn_top1"),
+        ({"monitor": "knn_top1", "eval_every": 0}, "there is no evaluation"),
+        ({"transform": v2.CenterCrop(16), "method_args": {"grey": 1}}, "grey=1, but transform replaces"),
+        ({"trunk": "resnet18.a1_in1k", "trunk_args": {}, "norm": "group"}, "add weights='random'"),
         ({"nodes": 2, "out": None}, "agree on a folder"),
     ],
 )

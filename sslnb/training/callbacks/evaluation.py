@@ -6,10 +6,11 @@
 __all__ = ['log', 'KNN_K', 'spread', 'name_collapse', 'choose_images', 'Encoded', 'log_accuracy', 'Evaluation', 'probe_gradient',
            'OnlineProbe']
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #1f8ee311
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #2e25311c
 import logging
-from collections.abc import Iterable
-from contextlib import closing
+from collections.abc import Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext
+from copy import deepcopy
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,14 +22,15 @@ from torch.nn import functional as F
 from ...analysis.knn import count_hits, knn_accuracy, knn_accuracy_within
 from ...analysis.rank import rankme
 from ...data.images import Images
-from ...data.loading.batch import TrainSampler, exactly_once
+from ...data.loading.batch import TrainSampler, View, exactly_once
 from ...data.loading.cache import Decoded, cached
 from ...data.loading.crops import labels_of
 from ...data.loading.loader import TrainLoader
 from ...extraction.inference import PlainBatch, infer, plain_batches
+from ...runtime.collectives import batch_norms
 from ..callback import Callback
 from ..plan import Plan, can_vote
-from ..trainer import DIVERGED, Trainer
+from ..trainer import STEADY_IT, Trainer
 
 # %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #57ed9d3e
 log = logging.getLogger("sslnb")
@@ -113,7 +115,48 @@ def log_accuracy(trainer: Trainer, prefix: str, scores: torch.Tensor) -> None:
         top1, top5 = count_hits(scores, np.arange(scores.shape[1]), labels) / count
         trainer.log(**{f"{prefix}top1": top1, f"{prefix}top5": top5})
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #b1da93cc
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #f0da9758
+_ADAPTING_IMAGES = 512
+
+
+def _is_untrained(trainer: Trainer) -> bool:
+    "Whether the trunk has batch norms that are to learn their statistics, and have never seen an image."
+    method = trainer.method
+    if trainer.step or method.task.pretrained or method.keep_statistics or trainer.settings.freeze:
+        return False
+    counts = [norm.num_batches_tracked for norm in batch_norms(method.trained_trunk)]
+    return bool(counts) and all(isinstance(count, Tensor) and count.item() == 0 for count in counts)
+
+
+def _plain_loader(trainer: Trainer, images: Images) -> TrainLoader:
+    prepared = trainer.method.trained_trunk.preprocessing
+    whole = View(prepared.size, scale=(1, 1), ratio=(1, 1), flip=0, jitter=0, grey=0)
+    settings = trainer.settings.model_copy(update={"cache": False, "workers": 0, "transform": None, "collate": None})
+    return TrainLoader(images, [whole], settings, trainer.world, prepared.mean, prepared.std)
+
+
+@contextmanager
+def _statistics_adapted(trainer: Trainer) -> Iterator[None]:
+    trunk, images = trainer.method.trained_trunk, trainer.plan.images
+    size = trainer.settings.batch_size // trainer.settings.accumulate
+    chosen = images.subset(np.random.default_rng(0).permutation(len(images))[: max(size, _ADAPTING_IMAGES)])
+    sampler = TrainSampler(len(chosen), size, min(8, len(chosen) // size), trainer.world)
+    norms: list[Any] = batch_norms(trunk)
+    before = [(norm.momentum, deepcopy(norm.state_dict())) for norm in norms]
+    try:
+        with closing(_plain_loader(trainer, chosen).batches(sampler)) as batches, trainer.device.autocast():
+            for number, batch in enumerate(batches, 1):
+                for norm in norms:
+                    norm.training, norm.momentum = True, 1 / number  # the mean over the batches
+                trunk(batch.views[0])
+        trunk.eval()
+        yield
+    finally:
+        for norm, (momentum, state) in zip(norms, before, strict=True):
+            norm.momentum = momentum
+            norm.load_state_dict(state)
+
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #32886b1e
 class Evaluation(Callback):
     "Sets `trainer.evaluation` for the callbacks after it, and logs the metrics above."
 
@@ -143,11 +186,13 @@ class Evaluation(Callback):
             for buffer in trainer.method.buffers():
                 torch.distributed.broadcast(buffer, 0)
         self._log_loss(trainer)
-        features, labels, _ = trainer.evaluation = self.encode_queries(trainer)
+        with _statistics_adapted(trainer) if _is_untrained(trainer) else nullcontext():
+            features, labels, _ = trainer.evaluation = self.encode_queries(trainer)
+            voters = self.encode_voters(trainer) if self.encode_voters else None
         if not np.isfinite(features).all():
-            raise FloatingPointError(f"The features stopped being finite by step {trainer.step}. {DIVERGED}")
-        if self.encode_voters:
-            voters, share = self.encode_voters(trainer), world.share(len(labels))
+            raise FloatingPointError(f"The features stopped being finite by step {trainer.step}. {STEADY_IT}")
+        if voters:
+            share = world.share(len(labels))
             if count := int((labels[share] >= 0).sum()):
                 top1, top5 = knn_accuracy(*voters[:2], features[share], labels[share], KNN_K, device=world.device.where)
                 trainer.log(count, **{f"{self.prefix}knn_top1": top1, f"{self.prefix}knn_top5": top5})
