@@ -116,7 +116,7 @@ def _class_parts(owner: type) -> list[Any]:
     fields = dataclasses.fields(owner) if dataclasses.is_dataclass(owner) else ()
     return [owner.__bases__, members, [(field.name, field.default, field.default_factory) for field in fields]]
 
-# %% ../../nbs/lib/identity/behaviour.ipynb #f32c791b
+# %% ../../nbs/lib/identity/behaviour.ipynb #7da44ef5
 _NOT_SETTINGS = ("training", "fused_attn", "grad_checkpointing", "default_cfg", "pretrained_cfg")
 _Plain = bool | int | float | complex | str | bytes | None
 
@@ -149,7 +149,9 @@ def _network_parts(net: Any) -> list[Any]:
         return _network_parts(net._orig_mod)
     left_out = {*vars(sys.modules["torch"].nn.Module()), *_NOT_SETTINGS}
     settings = {name: value for name, value in _attributes(net).items() if name not in left_out}
-    shapes = {name: list(tensor.shape) for name, tensor in net._parameters.items() if tensor is not None}
+    is_lazy = sys.modules["torch"].nn.parameter.is_lazy
+    made = {name: tensor for name, tensor in net._parameters.items() if tensor is not None and not is_lazy(tensor)}
+    shapes = {name: list(tensor.shape) for name, tensor in made.items()}
     hooks = [*net._forward_pre_hooks.values(), *net._forward_hooks.values()]
     return [type(net), settings, shapes, dict(net._modules), hooks]
 
@@ -157,6 +159,13 @@ def _network_parts(net: Any) -> list[Any]:
 def _is_torch(value: Any, kind: str) -> bool:
     "Whether `value` is a torch `Tensor` or `Module`, without importing torch."
     return any(base.__name__ == kind and base.__module__.startswith("torch") for base in type(value).__mro__)
+
+
+@dataclasses.dataclass
+class _CodeIn:
+    "Stands for the user's code in `value`, and for none of its data."
+
+    value: Any
 
 
 def _object_parts(value: Any) -> list[Any]:
@@ -169,7 +178,7 @@ def _object_parts(value: Any) -> list[Any]:
         return [owner, _attributes(value)]
     # Other libraries' objects hold generators, streams and caches, and print what matters of them.
     printed = re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-    return [owner, printed, users_code(_attributes(value)) if callable(value) else []]
+    return [owner, printed, _CodeIn(_attributes(value) if callable(value) else None)]
 
 
 def _parts(value: Any) -> list[Any]:
@@ -202,12 +211,12 @@ def _parts(value: Any) -> list[Any]:
         return [*items, *_object_parts(value)] if _is_users(type(value)) else items
     return _object_parts(value)
 
-# %% ../../nbs/lib/identity/behaviour.ipynb #b947070e
+# %% ../../nbs/lib/identity/behaviour.ipynb #ff088d1a
 def _array_digest(value: Any) -> str:
     if _is_torch(value, "Tensor"):
         tensor = value.detach().cpu().to_dense()
         value = (tensor.double() if tensor.is_floating_point() else tensor).numpy()
-    return digest(value.shape, value.dtype.str, value.tolist() if value.dtype.kind in "OMm" else value)
+    return digest(value.shape, value.dtype.str, value.tolist() if value.dtype.kind in "OMmTV" else value)
 
 
 def _behaviour(value: Any, done: dict[int, tuple[Any, str]]) -> str:
@@ -215,6 +224,8 @@ def _behaviour(value: Any, done: dict[int, tuple[Any, str]]) -> str:
         return ascii(value.item() if isinstance(value, np.generic) else value)
     if isinstance(value, np.ndarray) or _is_torch(value, "Tensor"):
         return _array_digest(value)
+    if isinstance(value, _CodeIn):
+        return _behaviour(users_code(value.value), done)
     if id(value) not in done:
         done[id(value)] = value, "itself"  # which a cycle finds. Keeping `value` keeps its id unique
         if isinstance(value, set | frozenset):
@@ -240,6 +251,8 @@ def users_code(value: Any) -> list[Any]:
         seen[id(value)] = value
         if _is_users(value):
             found.append(value)
+        elif isinstance(value, _CodeIn):
+            waiting.append(value.value)
         else:
             waiting += _parts(value)
     return found

@@ -111,3 +111,12 @@ def test_a_networks_name_follows_its_settings_and_not_how_it_prints(monkeypatch)
     monkeypatch.setattr(nn.Linear, "extra_repr", lambda self: "as a later torch prints it")
     two(torch.zeros(1, 3, 160, 160))
     assert name_of(two.eval()) == name_of(timm.create_model("test_vit", num_heads=2)) == name
+
+
+def test_lazy_layers_and_objects_that_hold_themselves_have_names():
+    assert name_of(nn.LazyConv2d(4, 3)) != name_of(nn.LazyConv2d(8, 3))
+    members = {"__module__": "numpy", "__call__": print, "__repr__": lambda self: "A library's pipeline"}
+    first, second = (type("Pipeline", (), members)() for _ in range(2))
+    first.parent, first.step = first, lambda x: x + 1
+    second.parent, second.step = second, lambda x: x + 2
+    assert name_of(first) != name_of(second) and code_digest(first) != code_digest(second)
