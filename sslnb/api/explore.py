@@ -25,7 +25,7 @@ from ..results.run import RunLike, is_run, run_folders
 from ..widgets.explorer.view import Explorer
 from ..widgets.watch import Watch
 
-# %% ../../nbs/lib/api/explore.ipynb #572f2a88
+# %% ../../nbs/lib/api/explore.ipynb #a0527b13
 class FeatureAnalyses:
     "One `layer` of `features`. `protocol` is that of their clustering, whose PCA is used again."
 
@@ -68,9 +68,9 @@ class FeatureAnalyses:
 
     def _load(self) -> Any:
         from sslnb.api.models import load_model, load_trunk
+        from sslnb.data.preprocessing import Preprocessing
         from sslnb.extraction.extractors import HEADS, Extractor
         from sslnb.models.layers import OUTPUT
-        from sslnb.models.trunk import Preprocessing
 
         source = self.features.source
         model = source.get("model") if self.model is None else self.model

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #fbc0e5fe
+# %% ../../nbs/lib/api/models.ipynb #a898bc08
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from ..data.preprocessing import PerChannel, Preprocessing
 from ..data.sources.detection import missing
 from ..identity.code import is_given, is_reference, recall, resolve, short_name
 from ..interop.checkpoints import STEM_MARK, Weights, find_trunk
@@ -21,7 +22,7 @@ from ..methods.base import Method, Task, check_args
 from ..methods.names import find_method, stored_method
 from ..models.architectures import check_trunk_name, is_timm_name, reset_weights, without_loading_args
 from ..models.build import build_trunk, trunk_from_spec
-from ..models.trunk import PerChannel, Preprocessing, Trunk
+from ..models.trunk import Trunk
 from ..models.weights import is_export, is_url, read_weights, write_weights
 from ..results.run import Run, is_run
 from ..runtime.seeding import generators_kept

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'PlainBatch', 'plain_batches', 'infer', 'Prepared', 'infer_one']
 
-# %% ../../nbs/lib/extraction/inference.ipynb #e111c314
+# %% ../../nbs/lib/extraction/inference.ipynb #96a53a25
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -23,8 +23,8 @@ from ..data.loading.augmentation import Normaliser
 from ..data.loading.cache import Decoded
 from ..data.loading.crops import centre
 from ..data.loading.workers import count_workers, load
+from ..data.preprocessing import Preprocessing
 from .extractors import Extractor
-from ..models.trunk import Preprocessing
 from ..runtime.cpu import write_out_attention
 from ..runtime.device import Device, cpu_has
 from ..runtime.ranks import World

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMALL_IMAGE', 'checked_spec', 'stored_source', 'trunk_from_spec', 'build_trunk']
 
-# %% ../../nbs/lib/models/build.ipynb #fbc0a982
+# %% ../../nbs/lib/models/build.ipynb #5ed3e026
 import json
 from collections.abc import Mapping
 from copy import deepcopy
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..data.preprocessing import PerChannel, Preprocessing
 from ..identity.code import is_reference, name_of, recall, resolve, short_name
 from ..interop.checkpoints import Weights, implied_args, stem_padding
 from ..messages import unknown
@@ -37,7 +38,7 @@ from sslnb.models.architectures import (
 )
 from .classifiers import refuse_probabilities
 from .layers import is_vit
-from .trunk import PerChannel, Preprocessing, Trunk, trial_run
+from .trunk import Trunk, trial_run
 from .weights import check_shapeless_settings, load_into, needs_small_stem, read_weights
 
 # %% ../../nbs/lib/models/build.ipynb #8ee8b871
