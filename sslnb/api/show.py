@@ -41,7 +41,7 @@ def show_curves(*runs: RunLike | Iterable[RunLike]) -> Plot:
     names = [f"{name}   {note}" for name, note in zip(run_names(folders), notes, strict=True)]
     return plot_curves(panels([History(run).read() for run in opened]), names)
 
-# %% ../../nbs/lib/api/show.ipynb #5cc1f3fc
+# %% ../../nbs/lib/api/show.ipynb #4252d54b
 def _stored_path(description: str | None) -> str | None:
     "The path in a run's description of its data."
     return description and re.sub(r" \((train|val|test)\)$", "", description)
@@ -55,6 +55,8 @@ def _settings_of(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("method", "method_args", "trunk", "transform"):
         if name in taken:
             taken[name] = recall(taken[name], trust, run.path, f"show_views({str(run.path)!r}, {name}=mine)")
+    if isinstance(taken.get("trunk"), str):
+        taken["weights"] = "random"  # the views need none, and a name with a tag would download its own
     if "trunk_args" in taken:
         taken["trunk_args"] = without_loading_args(given.get("trunk") or taken["trunk"], taken["trunk_args"])
     data = {"data": _stored_path(stored["data"]), "data_args": stored.get("data_args", {})}
