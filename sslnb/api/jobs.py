@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Measure', 'FITTED', 'Job', 'ExtractJob', 'training_images', 'ClusterJob', 'EvaluateJob']
 
-# %% ../../nbs/lib/api/jobs.ipynb #623cbbc4
+# %% ../../nbs/lib/api/jobs.ipynb #7a538a3c
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -16,8 +17,9 @@ from ..data.images import Images
 from ..data.sources import open_apart, read_split, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
 from ..extraction.settings import Extraction, FeatureExtraction, Listed, PredictionExtraction
+from ..identity.code import UntrustedCode
 from ..methods.base import Method
-from ..methods.names import find_method
+from ..methods.names import stored_method
 from ..results.run import Run, is_run
 from ..runtime.launcher import spans_callers
 from ..settings import Compute, Lower, PathText, Settings, Source, validate
@@ -110,7 +112,7 @@ class ClusterJob(Job, FeatureExtraction):
             )
         return self
 
-# %% ../../nbs/lib/api/jobs.ipynb #a1f524cc
+# %% ../../nbs/lib/api/jobs.ipynb #61a96874
 Measure = Literal["knn", "linear_probe", "low_shot", "retrieval", "rankme", "predictions"]
 FITTED = ("knn", "linear_probe", "low_shot")
 
@@ -149,7 +151,10 @@ class EvaluateJob(Job, FeatureExtraction, PredictionExtraction):
         "`measures`, or those that the model and the images allow. One that cannot be taken is refused."
         can_fit = training is not None and training.labels is not None and scored.labels is not None
         if self.measures is None:
-            method = find_method(Run(self.model).settings["method"]) if is_run(self.model) else Method
+            method = Method
+            if is_run(self.model):
+                with suppress(UntrustedCode):  # the trunk can be scored without its method
+                    method = stored_method(Run(self.model).settings["method"], self.trust, self.model)
             chosen = []
             if method.class_scores is not Method.class_scores and self.weights == "pretrained":
                 chosen.append("predictions")

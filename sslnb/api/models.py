@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #fbc0e5fe
+# %% ../../nbs/lib/api/models.ipynb #9f3c9456
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,7 +25,7 @@ from ..models.trunk import PerChannel, Preprocessing, Trunk
 from ..models.weights import is_export, is_url, read_weights, write_weights
 from ..results.run import Run, is_run
 from ..runtime.seeding import generators_kept
-from ..training.plan import storable
+from ..training.record import storable
 
 # %% ../../nbs/lib/api/models.ipynb #098f7885
 def _is_stored(trunk: object) -> bool:
