@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FeatureAnalyses', 'explore', 'watch']
 
-# %% ../../nbs/lib/api/explore.ipynb #d85dfb41
+# %% ../../nbs/lib/api/explore.ipynb #23b0cfb0
 import os
 from collections.abc import Iterable
 from copy import deepcopy
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ..identity.code import is_given, is_reference
 from ..results.clusters import Clusters
 from ..results.features import Features
 from ..results.findings import Findings
@@ -25,7 +26,7 @@ from ..results.run import RunLike, is_run, run_folders
 from ..widgets.explorer.view import Explorer
 from ..widgets.watch import Watch
 
-# %% ../../nbs/lib/api/explore.ipynb #572f2a88
+# %% ../../nbs/lib/api/explore.ipynb #0ffd5299
 class FeatureAnalyses:
     "One `layer` of `features`. `protocol` is that of their clustering, whose PCA is used again."
 
@@ -76,6 +77,11 @@ class FeatureAnalyses:
         model = source.get("model") if self.model is None else self.model
         if model is None:
             raise ValueError("A search by image needs the model that made these features. Give explore model=.")
+        if self.model is None and is_reference(model) and not is_given(model):
+            raise ValueError(
+                f"These features name the code {model} as their model, and sslnb runs no code that a file names. "
+                "Give explore model=."
+            )
         try:
             if self.layer == HEADS and isinstance(model, str | os.PathLike):
                 model = load_model(model)

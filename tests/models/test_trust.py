@@ -10,6 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import sslnb
+from sslnb.api.explore import FeatureAnalyses
+from sslnb.api.jobs import EvaluateJob
 from sslnb.identity import code
 from sslnb.models.build import build_trunk
 from sslnb.models.weights import read_weights, write_weights
@@ -86,6 +88,21 @@ def test_the_trunk_of_their_method_needs_no_trust(theirs, shapes):
     assert "their_notes" not in sys.modules
 
 
+def test_the_evaluation_job_imports_no_method_to_choose_its_measures(theirs, shapes):
+    job = EvaluateJob.checked({"model": "method", "data": str(shapes)})
+    assert "knn" in job.choose_measures(*job.open_data()) and "their_notes" not in sys.modules
+
+
+def test_a_search_by_image_does_not_import_the_model_that_features_name(theirs, shapes):
+    sslnb.extract_features("their_notes:Net", shapes, out="features", limit=4, image_size=16)
+    forget()
+    features = sslnb.Features("features")
+    pictures = features.pictures()
+    with pytest.raises(ValueError, match=r"their_notes:Net.*Give explore model="):
+        FeatureAnalyses(features, None, None, {}).embed(pictures.read(0, 64), pictures)
+    assert "their_notes" not in sys.modules
+
+
 def test_trust_opens_it_for_that_call(theirs):
     assert_close(sslnb.load_trunk("trunk.pt", trust=True)(X), theirs)
     model = sslnb.load_model("both", trust=True)
@@ -107,6 +124,12 @@ def test_passing_the_code_opens_it(theirs):
     forget()
     exec(export.code, scope)
     assert_close(scope["model"](X), theirs)
+
+
+@pytest.mark.parametrize("given", [{"trunk": "their_notes:Net"}, {"trust": True}])
+def test_training_starts_from_it_once_it_is_named_or_trusted(theirs, shapes, given):
+    small = {"steps": 1, "batch_size": 8, "eval_every": 0, "device": "cpu", "preset": "quick"}
+    assert sslnb.load_trunk(sslnb.train(shapes, weights="both", out="new", **small, **given)).dim == 4
 
 
 @pytest.mark.parametrize("name", ["os:getpid", "sslnb.files:cache_folder", "__main__:main#0", "hf_hub:theirs"])
