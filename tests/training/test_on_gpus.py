@@ -110,7 +110,7 @@ def test_gpus_compute_what_one_cpu_does(runs, case, ranks):
     assert ("Resumed from step 1" in (found.path / "logs/rank-0.log").read_text()) == (ranks > 1)
     assert losses(found) == pytest.approx(losses(expected), rel=1e-4)
     assert found.metrics[-1]["eval_loss"] == pytest.approx(expected.metrics[-1]["eval_loss"], rel=1e-3)
-    assert found.baseline.get("spread") == pytest.approx(expected.baseline.get("spread"), rel=1e-3)
+    assert found.baseline.get("spread", 0) == pytest.approx(expected.baseline.get("spread", 0), rel=1e-3)
     assert (learnt(found) - learnt(expected)).norm() < 0.02 * learnt(expected).norm()
     torch.testing.assert_close(found.checkpoint()["model"], expected.checkpoint()["model"], rtol=1e-3, atol=1e-3)
 
