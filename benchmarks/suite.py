@@ -59,6 +59,7 @@ def parts(table, cifar10, photos, toy):
     if not toy:
         commands |= {
             "extraction": ["extraction.py", "speed", photos],
+            "growth": ["growth.py", cifar10],
             "loading": ["loading.py", cifar10, photos],
             "opening": ["opening.py"],
             "overhead": ["overhead.py"],

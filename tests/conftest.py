@@ -15,6 +15,12 @@ def gpus_for_marked_tests(request):
         yield
 
 
+@pytest.fixture(autouse=True)
+def in_a_folder_of_its_own(tmp_path_factory, monkeypatch):
+    "`runs/` and `sslnb_edits/` go into the working folder, where another test would find them."
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     "Tests leave the user's cache alone, and papermill finds this interpreter's kernel."

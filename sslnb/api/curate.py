@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['By', 'nearest_images', 'find_duplicates', 'find_leaks', 'rank_images', 'find_outliers', 'find_wrong_labels']
 
-# %% ../../nbs/lib/api/curate.ipynb #5a2f6200
+# %% ../../nbs/lib/api/curate.ipynb #79cc16fd
 import os
 from dataclasses import replace
 from typing import Literal
@@ -21,8 +21,9 @@ from ..data.tables.paths import Paths
 from ..messages import unknown
 from ..results.features import Features, FeaturesLike
 from ..results.findings import Findings
+from ..results.provenance import require_same_model
 
-# %% ../../nbs/lib/api/curate.ipynb #8aa7b6d6
+# %% ../../nbs/lib/api/curate.ipynb #1fc66d6d
 def _row_of(features: Features, image: int | np.integer | str | os.PathLike[str]) -> int:
     if isinstance(image, int | np.integer):
         if not -len(features) <= image < len(features):
@@ -47,15 +48,20 @@ def nearest_images(
     if isinstance(image, int | np.integer | str | os.PathLike):
         own = _row_of(features, image)
         query: Array = features[layer][own : own + 1]
+    elif isinstance(image, Features):
+        require_same_model(
+            {"features": features.source, "image's features": image.source}, layer or features.layers[-1]
+        )
+        query = image.same_layer(features, layer)
     else:
-        query = image.same_layer(features, layer) if isinstance(image, Features) else image.reshape(1, -1)
+        query = image.reshape(1, -1)
     if len(query) != 1:
         raise ValueError(f"`image` holds the features of {len(query)} images. Search by one at a time.")
     wanted = k + 1 if own is not None and k > 0 else k
     (similarities,), (rows,) = nearest(query, features[layer], wanted, device)
     return Findings("nearest images", features, rows, {"similarity": similarities})[rows != own][:k]
 
-# %% ../../nbs/lib/api/curate.ipynb #7f1b3151
+# %% ../../nbs/lib/api/curate.ipynb #629b50fe
 By = Literal["pixels", "features"]
 _THRESHOLDS = {"pixels": 0.97, "features": 0.98}
 
@@ -112,6 +118,7 @@ def find_leaks(
 ) -> Findings:
     "Test images that have a copy in the training set, with that copy, closest first."
     train, test, least = Features.open(train), Features.open(test), _threshold(threshold, by)
+    require_same_model({"training features": train.source, "test features": test.source}, layer or train.layers[-1])
     arrays = test.same_layer(train, layer), train[layer]
     best, matches = best_matches(*arrays, (_thumbnails(test), _thumbnails(train)) if by == "pixels" else None, device)
     rows = np.argsort(-best, kind="stable")[: (best >= least).sum()]

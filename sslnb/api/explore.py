@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FeatureAnalyses', 'explore', 'watch']
 
-# %% ../../nbs/lib/api/explore.ipynb #23b0cfb0
+# %% ../../nbs/lib/api/explore.ipynb #80b17219
 import os
 from collections.abc import Iterable
 from copy import deepcopy
@@ -17,16 +17,18 @@ import numpy as np
 
 from ..identity.code import is_given, is_reference
 from ..results.clusters import Clusters
+from ..results.edits import edit_folders
 from ..results.features import Features
 from ..results.findings import Findings
 from ..results.pictures import Pictures
 from ..results.predictions import Predictions
+from ..results.provenance import HEADS
 from ..results.result import open_result
 from ..results.run import RunLike, is_run, run_folders
 from ..widgets.explorer.view import Explorer
 from ..widgets.watch import Watch
 
-# %% ../../nbs/lib/api/explore.ipynb #0ffd5299
+# %% ../../nbs/lib/api/explore.ipynb #37c857cb
 class FeatureAnalyses:
     "One `layer` of `features`. `protocol` is that of their clustering, whose PCA is used again."
 
@@ -36,9 +38,14 @@ class FeatureAnalyses:
         self._extractor: Any = None
 
     def cluster(self, k: int) -> Clusters:
-        from sslnb.api.analyses import kmeans
+        from sslnb.api.analyses import new_clusters
 
-        return kmeans(self.features, k, self.layer, self.pca)
+        return new_clusters(self.features, k, self.layer, self.pca)
+
+    def assign(self, clusters: Clusters, rows: np.ndarray) -> Clusters:
+        from sslnb.api.analyses import with_rows_assigned
+
+        return with_rows_assigned(clusters, self.features, rows)
 
     def nearest(self, query: int | np.ndarray, count: int) -> Findings:
         from sslnb.api.curate import nearest_images
@@ -69,7 +76,7 @@ class FeatureAnalyses:
 
     def _load(self) -> Any:
         from sslnb.api.models import load_model, load_trunk
-        from sslnb.extraction.extractors import HEADS, Extractor
+        from sslnb.extraction.extractors import Extractor
         from sslnb.models.layers import OUTPUT
         from sslnb.models.trunk import Preprocessing
 
@@ -99,7 +106,7 @@ def _embed(extractor: Any, pixels: Any) -> np.ndarray:
 
     return infer_one(extractor, pixels, extractor.trunk.preprocessing)[extractor.layers[0]].ravel()
 
-# %% ../../nbs/lib/api/explore.ipynb #ca55e172
+# %% ../../nbs/lib/api/explore.ipynb #d874f5d1
 _KINDS: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]
 
 
@@ -115,15 +122,6 @@ def _open(result: Any) -> Clusters | Features | Predictions:
     raise TypeError(f"explore takes clusters, features, predictions or their folder, not {type(result).__name__}.")
 
 
-def _edits_folder(result: Clusters | Features | Predictions, own_features: Features | None) -> Path:
-    "Where edits go unless the user says."
-    if result.path:
-        return result.path / "edits"
-    if own_features is not None and own_features.path:
-        return own_features.path / "edits"
-    return Path("sslnb_edits")
-
-
 def explore(
     result: Any,
     features: Any = None,
@@ -135,8 +133,8 @@ def explore(
     """Look through clusters, features or predictions, or the folder of one, and edit what you find.
 
     `features` give clusters and predictions a map, if they do not bring their own. `images` is the folder that the
-    images moved to, or the array they came from. `model` serves searches by image. `edits` is the folder for edits;
-    by default it is inside the result's folder, or `sslnb_edits` here for a result that was not saved."""
+    images moved to, or the array they came from. `model` serves searches by image. `edits` is a folder that keeps
+    the edits apart. By default they go into the result's folder, and into `sslnb_edits` here for other results."""
     result = _open(result)
     own = result if isinstance(result, Features) else getattr(result, "features", None)
     features = own if features is None else Features.open(features)
@@ -147,8 +145,8 @@ def explore(
         if not layer and protocol.get("layer") in features.layers:
             layer = protocol["layer"]
         analyses = FeatureAnalyses(features, layer or None, model, protocol)
-    folder = Path(edits) if edits else _edits_folder(result, own)
-    return Explorer(result, analyses, result.pictures(images), folder.expanduser().absolute())
+    pictures, folders = result.pictures(images), edit_folders(result.path, own.path if own else None)
+    return Explorer(result, analyses, pictures, [Path(edits).expanduser().absolute()] if edits else folders)
 
 
 def watch(*runs: RunLike | Iterable[RunLike]) -> Watch:

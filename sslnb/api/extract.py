@@ -5,34 +5,36 @@
 # %% auto #0
 __all__ = ['run_extraction', 'extract_features', 'extract_predictions', 'extract_clusters']
 
-# %% ../../nbs/lib/api/extract.ipynb #5748ea8c
+# %% ../../nbs/lib/api/extract.ipynb #182d2925
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
-from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from .models import load_model, load_trunk
+from ..data.contents import Contents
 from ..data.images import Images
 from ..data.overlap import with_copies_held_out
 from ..data.sources import brief, limited, read_split, sample_folder
 from ..data.sources.arguments import SourceArgs
 from ..data.sources.detection import is_opened
-from ..extraction.extractors import HEADS, Classifier, Extractor, Prototypes
-from ..extraction.output import Target, describe_images
+from ..extraction.extractors import Classifier, Extractor, Prototypes
 from ..extraction.rank import extract_rank
 from ..extraction.settings import Extraction, FeatureExtraction, PredictionExtraction
+from ..extraction.target import Survey, Target
 from ..identity.code import short_name
 from ..messages import without_credentials
 from ..methods.base import Method
 from ..models.weights import is_url
 from ..results.clusters import Clusters
+from ..results.provenance import HEADS
 from ..results.result import Result
 from ..results.run import is_run
+from ..results.storage import writing
 from ..runtime.device import frees_memory
 from ..runtime.launcher import describe_ranks, is_speaker, run_on_ranks, spans_callers
 from ..runtime.locks import claim
@@ -60,26 +62,42 @@ def _forget_folder(result: Result) -> None:
     if isinstance(result, Clusters) and result.features is not None:
         result.features.path = result.features_path = None
 
-# %% ../../nbs/lib/api/extract.ipynb #c35c69e7
-def _open_split(asked: Extraction, split: str | None, extractor: Extractor) -> Images:
+# %% ../../nbs/lib/api/extract.ipynb #6fc92a47
+def _open_split(asked: Extraction, split: str | None, extractor: Extractor) -> tuple[Images, Contents]:
     data = sample_folder() if asked.data is None else asked.data
     with SourceArgs.checked(**asked.data_args, relocate=asked.relocate) as args:
         images = limited(read_split(data, split, args), asked.limit, asked.seed)
-    images = with_copies_held_out(images).scaled_as_trained(extractor.trunk.value_range)
+    contents = Contents(images.rows)
+    images = with_copies_held_out(images, contents).scaled_as_trained(extractor.trunk.value_range)
     images.check()
-    return images
+    return images, contents
 
 
-def _announce(target: Target, asked: Extraction) -> str:
-    source, kind, folder = target.source, target.extractor.result.kind, os.path.relpath(target.folder)
+def _announce(target: Target, found: Survey, asked: Extraction) -> str:
+    source, folder = target.source, os.path.relpath(target.folder)
     line = f"{brief(source['model'])} at {source['preprocessing']['size']} px: "
     line += f"{source['images']:,} {'image' if source['images'] == 1 else 'images'} of {brief(source['data'])}"
     line += f", into {folder}." if asked.out else "."
     if asked.split is None and source["data"].endswith("(train)") and not is_opened(asked.data):
         line += " That is the training split; split='test', 'val' or 'all' takes others."
-    if target.differences():
-        line += f" The files have changed since the {kind} there were made, so those are renewed."
-    return f"{line}\n{brief(target.images.summary())}"
+    lines = [line, f"  {target.extractor.trunk.preprocessing}", brief(target.images.summary())]
+    if changes := str(target.changes(found) or ""):
+        lines.append(f"Images since the last extraction: {changes}.")
+    if found.stores:
+        lines.append(
+            f"Rows that are used again: {(found.places >= 0).sum():,}. Left to extract: {len(found.lacking):,}."
+        )
+    return "\n".join(lines)
+
+
+def _finish_here(target: Target) -> bool:
+    "Store a result whose rows are all there, without starting any rank. False if some are not after all."
+    with claim(target.work, "caller"), writing(target.folder):
+        if len(target.start()[1]):
+            return False
+        target.finish()
+        shutil.rmtree(target.work, ignore_errors=True)
+    return True
 
 
 def _launch(targets: Sequence[Target], asked: Extraction, say: Callable[[str], None]) -> None:
@@ -107,19 +125,18 @@ def run_extraction(extractor: Extractor, model: str, asked: Extraction, where: s
     say: Callable[[str], None] = print if is_speaker(asked) else lambda text: None
     source = {"model": model, **extractor.describe(), "precision": asked.precision}
     with _result_folder(asked) as folder:
-        targets = {}
+        targets, pending, lines = {}, [], [f"Extracting {extractor.result.kind} on {where}."]
         for split in dict.fromkeys(asked.split) if asked.split else [None]:
-            images = _open_split(asked, split, extractor)
             place, per_image = folder / str(split) if by_split else folder, getattr(asked, "per_image", False)
-            targets[split] = Target(extractor, images, place, source | describe_images(images), per_image)
-            targets[split].check()
-        # Where several processes make this call, they must not decide apart that there is nothing to do.
-        if pending := [target for target in targets.values() if spans_callers(asked) or not target.is_finished()]:
-            first = f"Extracting {extractor.result.kind} on {where}."
-            say("\n".join([first, *(_announce(target, asked) for target in pending)]))
-            _launch(pending, asked, say)
-        else:
-            say(f"{os.path.relpath(folder)} is already finished.")
+            target = targets[split] = Target(extractor, *_open_split(asked, split, extractor), place, source, per_image)
+            target.check(found := target.survey())
+            # Where several processes make this call, they must not decide apart that there is nothing to do.
+            if spans_callers(asked) or not target.is_finished(found):
+                pending.append((target, spans_callers(asked) or len(found.lacking) > 0))
+                lines.append(_announce(target, found, asked))
+        say("\n".join(lines) if pending else f"{os.path.relpath(folder)} is already finished.")
+        if for_ranks := [target for target, needs_ranks in pending if needs_ranks or not _finish_here(target)]:
+            _launch(for_ranks, asked, say)
         results = {split: extractor.open(target.folder) for split, target in targets.items()}
     for result in results.values():
         if result.skipped:
@@ -129,12 +146,16 @@ def run_extraction(extractor: Extractor, model: str, asked: Extraction, where: s
             _forget_folder(result)
     return results if by_split else next(iter(results.values()))
 
-# %% ../../nbs/lib/api/extract.ipynb #58c4ffcd
+# %% ../../nbs/lib/api/extract.ipynb #2e19ef35
+def _preparation(asked: Extraction) -> dict[str, Any]:
+    return {name: getattr(asked, name) for name in ("image_size", "mean", "std", "crop_fraction")}
+
+
 def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
     if isinstance(run, Method):
         method = deepcopy(run).cpu().eval()
     elif isinstance(run, str | os.PathLike) and Path(run).expanduser().is_dir():
-        method = load_model(run, asked.checkpoint)
+        method = load_model(run, asked.checkpoint, trust=asked.trust)
     else:
         given = repr(os.fspath(run)) if isinstance(run, str | os.PathLike) else f"a {type(run).__name__}"
         raise ValueError(
@@ -142,7 +163,7 @@ def _own_method(run: Any, asked: Extraction, wanted: str) -> Method:
             "Give what train or load_model returned, or the run's folder."
         )
     trunk = method.trained_trunk
-    trunk.preprocessing = replace(trunk.preprocessing, size=asked.image_size or trunk.preprocessing.size)
+    trunk.preprocessing = load_trunk(trunk, **_preparation(asked)).preprocessing
     return method
 
 
@@ -178,7 +199,9 @@ def extract_features(
         extractor = Extractor(method.trained_trunk, asked.layers, method)
     else:
         weights = None if asked.weights == "random" else asked.weights
-        trunk = load_trunk(model, weights, checkpoint=asked.checkpoint, image_size=asked.image_size, seed=asked.seed)
+        trunk = load_trunk(
+            model, weights, checkpoint=asked.checkpoint, seed=asked.seed, trust=asked.trust, **_preparation(asked)
+        )
         extractor = Extractor(trunk, asked.layers)
     return _extract(extractor, model, asked, where, settings.get("split"))
 

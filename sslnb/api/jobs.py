@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measure', 'FITTED', 'Job', 'ExtractJob', 'training_images', 'ClusterJob', 'EvaluateJob']
 
-# %% ../../nbs/lib/api/jobs.ipynb #7a538a3c
+# %% ../../nbs/lib/api/jobs.ipynb #f4648b06
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -17,27 +17,43 @@ from ..data.images import Images
 from ..data.sources import open_apart, read_split, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
 from ..extraction.settings import Extraction, FeatureExtraction, Listed, PredictionExtraction
+from ..identity import digest
 from ..identity.code import UntrustedCode
 from ..methods.base import Method
 from ..methods.names import stored_method
-from ..results.run import Run, is_run
+from ..results.run import Run, checkpoint_steps, is_run
 from ..runtime.launcher import spans_callers
 from ..settings import Compute, Lower, PathText, Settings, Source, validate
-from ..training.plan import open_data
-from ..training.run_folder import new_folder
+from ..training.plan import open_data, storable
 
-# %% ../../nbs/lib/api/jobs.ipynb #c4605276
+# %% ../../nbs/lib/api/jobs.ipynb #530d4bb7
 class Job(Extraction):
     model: Source = None
     "A run's folder, a timm name, an exported trunk or an import path. Default: a short run, trained here on data."
     train_steps: PositiveInt = 200
     "The length of that short run."
     out: PathText | None = None
-    "The folder for the results. The same folder with the same parameters resumes. Default: a new one under runs/."
+    "The folder for the results. The same folder with the same parameters resumes. Default: the job's own under runs/."
 
     def folder(self, name: str) -> Path:
-        "`out`, or a new folder with `name` in its name."
-        return Path(self.out).expanduser() if self.out else new_folder(name)
+        "`out`, or this job's own folder, with `name` in its name."
+        if self.out:
+            return Path(self.out).expanduser()
+        ignored = {*Compute.model_fields, "workers", "start_method", "batch_size", "trust"}
+        given = {key: storable(value) for key, value in self if key not in ignored}
+        given = {key: value for key, value in given.items() if value != type(self).model_fields[key].default}
+        return Path("runs", f"{name}-{digest(sorted(given.items()), self._model_state())[:8]}").absolute()
+
+    def _model_state(self) -> object:
+        "Something that changes when `model` stands for other weights. A short run's follow from its images."
+        if self.model is None:
+            data = {"data": self.data, "val_data": getattr(self, "val_data", None), "limit": self.limit}
+            return training_images(data | {"data_args": self.data_args, "relocate": self.relocate}).fingerprint
+        stored = [
+            Path(each).expanduser() for each in (self.model, getattr(self, "weights", None)) if isinstance(each, str)
+        ]
+        runs = [(checkpoint_steps(path)[-1:], Run(path).metrics[-1:]) for path in stored if is_run(path)]
+        return runs, [path.stat().st_mtime_ns for path in stored if path.is_file()]
 
     def model_or_short_run(self, method: str = "simclr") -> Any:
         "`model`, or a run of `method` that is trained now."
@@ -112,7 +128,7 @@ class ClusterJob(Job, FeatureExtraction):
             )
         return self
 
-# %% ../../nbs/lib/api/jobs.ipynb #61a96874
+# %% ../../nbs/lib/api/jobs.ipynb #346490fb
 Measure = Literal["knn", "linear_probe", "low_shot", "retrieval", "rankme", "predictions"]
 FITTED = ("knn", "linear_probe", "low_shot")
 
@@ -128,8 +144,8 @@ class EvaluateJob(Job, FeatureExtraction, PredictionExtraction):
     "The split to score or predict. Default: val, else test, else all the images."
     measures: Annotated[list[Measure], Listed, Field(min_length=1)] | None = None
     "Any of knn, linear_probe, low_shot, retrieval, rankme and predictions. Default: the main ones that apply."
-    k: PositiveInt = 200
-    "Neighbours that vote in knn."
+    k: PositiveInt | None = None
+    "Neighbours that vote in knn. Default: the square root of the number of training images, up to 200."
     shots: PositiveInt = 5
     "Labelled images for each class in low_shot."
 

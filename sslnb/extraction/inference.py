@@ -30,12 +30,13 @@ from ..runtime.device import Device, cpu_has
 from ..runtime.ranks import World
 from ..settings import Reading
 
-# %% ../../nbs/lib/extraction/inference.ipynb #df5e4d3d
+# %% ../../nbs/lib/extraction/inference.ipynb #ca4345f9
 class PlainBatch(NamedTuple):
     pixels: Tensor  # uint8 (n, size, size, 3), on the rank's device
     rows: np.ndarray  # (n,), into the data set
     skipped: dict[str, str]
-    digests: np.ndarray  # (n,), of the pixels, by which results tell one image from another
+    digests: np.ndarray  # (n,), of these pixels
+    contents: np.ndarray  # (n,), the images' own digests, or `digests` again for images that are not stored anywhere
 
 
 @dataclass
@@ -46,23 +47,28 @@ class _Centres:
     interpolation: str
     threads: int
 
-    def _centre(self, row: int) -> np.ndarray | UnreadableImage:
+    def _centre(self, row: int) -> tuple[np.ndarray, int] | UnreadableImage:
+        images = self.images
         try:
-            return centre(self.images.read(row), self.size, self.crop_fraction, self.interpolation).copy()
+            pixels, content = images.read_with_digest(row) if isinstance(images, Images) else (images.read(row), 0)
         except UnreadableImage as error:
             return UnreadableImage(error.path, error.reason)  # without the traceback, which holds pixels
+        return centre(pixels, self.size, self.crop_fraction, self.interpolation).copy(), content
 
     def __call__(self, wanted: range) -> PlainBatch:
         pixels, rows, skipped = np.empty((len(wanted), self.size, self.size, 3), np.uint8), list[int](), {}
+        contents = np.zeros(len(wanted), np.uint64)
         with ThreadPoolExecutor(self.threads) as pool:
             for row, found in zip(wanted, (pool.map if self.threads > 1 else map)(self._centre, wanted), strict=True):
                 if isinstance(found, UnreadableImage):
                     skipped[found.path] = found.reason
                 else:
-                    pixels[len(rows)] = found
+                    pixels[len(rows)], contents[len(rows)] = found
                     rows.append(row)
-        digests = np.array([zlib.crc32(each) << 32 | zlib.adler32(each) for each in pixels[: len(rows)]], np.uint64)
-        return PlainBatch(torch.from_numpy(pixels[: len(rows)]), np.array(rows, np.int64), skipped, digests)
+        pixels, contents = pixels[: len(rows)], contents[: len(rows)]
+        digests = np.array([zlib.crc32(each.data) << 32 | zlib.adler32(each.data) for each in pixels], np.uint64)
+        contents = np.where(contents == 0, digests, contents)
+        return PlainBatch(torch.from_numpy(pixels), np.array(rows, np.int64), skipped, digests, contents)
 
 
 def plain_batches(
@@ -73,7 +79,7 @@ def plain_batches(
     workers = min(count_workers(settings.workers, world, batch_bytes), len(batches))
     # With no workers the model waits for the decoding, so its cores help. Tiny images would only contend for the GIL,
     # and a user's Dataset may not be safe in threads.
-    is_large_files = preprocessing.size > 64 and isinstance(images, Images) and images.cache_key
+    is_large_files = preprocessing.size > 64 and isinstance(images, Images) and images.rows.is_on_disk
     in_threads = not workers and settings.workers is None and is_large_files
     threads = min(world.cores, torch.get_num_threads()) if in_threads else 1
     images = images.without_columns() if isinstance(images, Images) else images
@@ -104,7 +110,7 @@ def infer(
     if under_way:
         yield oldest()
 
-# %% ../../nbs/lib/extraction/inference.ipynb #523bb263
+# %% ../../nbs/lib/extraction/inference.ipynb #2c8eba84
 class Prepared:
     "`extractor`, which is changed in place, as a `Model` that is fast on `device`."
 
@@ -134,5 +140,5 @@ class Prepared:
 def infer_one(model: Model, pixels: np.ndarray, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
     "The outputs for one H×W×3 image, on the CPU and in fp32."
     crop = centre(pixels, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation)
-    batch = PlainBatch(torch.tensor(crop)[None], np.zeros(1, np.int64), {}, np.zeros(1, np.uint64))
+    batch = PlainBatch(torch.tensor(crop)[None], np.zeros(1, np.int64), {}, *np.zeros((2, 1), np.uint64))
     return next(infer(model, [batch], preprocessing, Device(precision="fp32")))[1]

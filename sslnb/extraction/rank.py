@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['extract_rank']
 
-# %% ../../nbs/lib/extraction/rank.ipynb #ed09182a
+# %% ../../nbs/lib/extraction/rank.ipynb #2fe123ec
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,16 +15,18 @@ from typing import Any
 import numpy as np
 
 from .inference import Prepared, infer, plain_batches
-from .output import Parts, Piece, Target, deal
+from .parts import MARKS, Parts, Piece, deal
+from .target import Target, conflicts
+from ..identity import digest
 from ..results.status import Status
+from ..results.storage import writing
 from ..runtime.device import batch_fits
-from ..runtime.locks import claim
 from ..runtime.ranks import World, current_world
 from ..runtime.seeding import generators_kept
 from ..runtime.signals import stop_requested
 from ..settings import Reading
 
-# %% ../../nbs/lib/extraction/rank.ipynb #187f26c0
+# %% ../../nbs/lib/extraction/rank.ipynb #9e281025
 _CPU_PIXELS, _GPU_PIXELS = 8 * 224**2, 128 * 224**2
 _PART_BYTES, _PART_SECONDS = 8 << 20, 5
 
@@ -37,42 +39,46 @@ def _batch_size(settings: Reading, side: int, world: World) -> int:
 
 
 def _pieces(
-    model: Prepared, target: Target, batches: Sequence[range], settings: Reading, world: World
-) -> Iterator[Piece]:
+    model: Prepared, target: Target, rows: np.ndarray, batches: Sequence[range], settings: Reading, world: World
+) -> Iterator[tuple[range, Piece]]:
+    "What comes of each of `batches`, which count through the `rows` of the target's images."
     preprocessing = target.extractor.trunk.preprocessing
-    with closing(plain_batches(target.images, batches, preprocessing, settings, world)) as loaded:
+    images = target.images if len(rows) == len(target.images) else target.images.subset(rows)
+    with closing(plain_batches(images, batches, preprocessing, settings, world)) as loaded:
         inferred = infer(model, loaded, preprocessing, world.device.at(settings.precision))
         for span, (batch, arrays) in zip(batches, inferred, strict=True):
             for name, values in arrays.items():
                 if not (finite := np.isfinite(values)).all():
-                    path = target.images.paths[batch.rows[np.nonzero(~finite)[0][0]]]
+                    path = images.paths[batch.rows[np.nonzero(~finite)[0][0]]]
                     raise FloatingPointError(
                         f"The model gives NaN or infinity in {name} for {path}. Try precision='fp32'. If that gives "
                         "the same, its weights have diverged: use an earlier checkpoint."
                     )
-            yield Piece(span, batch.rows, arrays, batch.skipped, batch.digests)
+            marks = np.zeros(len(batch.rows), MARKS)
+            marks["row"], marks["content"], marks["digest"] = rows[batch.rows], batch.contents, batch.digests
+            marks["stamp"] = target.contents.stamps[marks["row"]]
+            yield span, Piece(marks, arrays, batch.skipped)
             if stop_requested():
                 return
 
 
-def _store(pieces: Iterator[Piece], parts: Parts, on_rows: Callable[[int], None]) -> None:
+def _store(pieces: Iterator[tuple[range, Piece]], parts: Parts, on_rows: Callable[[int], None]) -> None:
     "Write `pieces` often enough that little is held in memory, and little is lost to a kill."
     held: list[Piece] = []
-    size, since = 0, time.monotonic()
+    size, last, since = 0, 0, time.monotonic()
     try:
-        for piece in pieces:
-            is_due = size > _PART_BYTES or time.monotonic() - since > _PART_SECONDS
-            if held and (is_due or held[-1].span.stop != piece.span.start):
+        for span, piece in pieces:
+            if held and (size > _PART_BYTES or time.monotonic() - since > _PART_SECONDS):
                 full, held, size, since = held, [], 0, time.monotonic()
-                parts.add(full)
+                parts.add(full, last)
             held.append(piece)
-            size += sum(array.nbytes for array in piece.arrays.values())
-            on_rows(len(piece.span))
+            size, last = size + sum(array.nbytes for array in piece.arrays.values()), span.stop
+            on_rows(len(span))
     finally:
         if held:
-            parts.add(held)
+            parts.add(held, last)
 
-# %% ../../nbs/lib/extraction/rank.ipynb #cb352ebe
+# %% ../../nbs/lib/extraction/rank.ipynb #584bba51
 def _by_first(world: World, action: Callable[[], Any]) -> Any:
     "What `action` returns or raises on rank 0, on every rank."
     value = failure = None
@@ -86,23 +92,24 @@ def _by_first(world: World, action: Callable[[], Any]) -> Any:
     return value
 
 
-def _agree(targets: Sequence[Target], world: World, held: ExitStack) -> list[list[slice]]:
+def _agree(targets: Sequence[Target], world: World, held: ExitStack) -> list[np.ndarray]:
     "Take the folders, and return the rows that each target lacks."
-    asked = [{**target.source, "model": None, "data": None, "files": None} for target in targets]
-    if any(theirs != asked for theirs in world.collect(asked)):
-        raise ValueError("The ranks were given different models or data. Make the same call on every rank.")
+    if world.size > 1:
+        lists = [digest(target.images.names.packed, target.contents.sizes) for target in targets]
+        first_source, first_lists = world.collect((targets[0].source, lists))[0]
+        if world.any([lists != first_lists or bool(conflicts(first_source, targets[0].source))])[0]:
+            raise ValueError("The ranks were given different models or data. Make the same call on every rank.")
 
-    def start(target: Target) -> tuple[str, list[slice]]:
-        target.work.mkdir(parents=True, exist_ok=True)
-        held.enter_context(claim(target.work, "writer"))
-        return target.key, target.start()
+    def start(target: Target) -> tuple[str, np.ndarray]:
+        held.enter_context(writing(target.folder))
+        return target.start()
 
     started = _by_first(world, lambda: [start(target) for target in targets])
-    for target, (key, _) in zip(targets, started, strict=True):
-        target.key = key
+    for target, (attempt, _) in zip(targets, started, strict=True):
+        target.parts = Parts(target.parts.folder, attempt)
     if world.any([not all(target.parts.folder.is_dir() for target in targets)])[0]:
         raise ValueError(f"The machines do not all see {targets[0].folder}. Give an out on storage that they share.")
-    return [gaps for _, gaps in started]
+    return [rows for _, rows in started]
 
 
 def extract_rank(targets: Sequence[Target], settings: Reading) -> bool:
@@ -110,13 +117,12 @@ def extract_rank(targets: Sequence[Target], settings: Reading) -> bool:
     world, extractor = current_world(), targets[0].extractor
     batch_size = _batch_size(settings, extractor.trunk.preprocessing.size, world)
     with ExitStack() as held:
-        gaps = _agree(targets, world, held)
-        shares = [deal(each, batch_size, world) for each in gaps]
-        total = sum(len(target.images) for target in targets)
-        left = sum(gap.stop - gap.start for each in gaps for gap in each)
+        lacking = _agree(targets, world, held)
+        shares = [deal(len(rows), batch_size, world) for rows in lacking]
         mine, done = sum(len(batch) for share in shares for batch in share), 0
-        status = Status(targets[0].work if world.rank == 0 else None, total=total, step=total - left)
-        status.update(now=True, notices=[f"Resuming: {total - left:,} images are done."] if 0 < left < total else [])
+        total = sum(map(len, lacking))
+        status = Status(targets[0].work if world.rank == 0 else None, total=total)
+        status.update(now=True)
         held.enter_context(world.device.at(settings.precision).tuned())
         held.enter_context(generators_kept())
         model = Prepared(extractor, world.device)
@@ -125,13 +131,13 @@ def extract_rank(targets: Sequence[Target], settings: Reading) -> bool:
         def on_rows(count: int) -> None:
             nonlocal done
             done += count
-            new = left * done // mine
-            status.update(step=total - left + new, latest={"images_per_s": new / (time.monotonic() - began)})
+            new = total * done // mine
+            status.update(step=new, latest={"images_per_s": new / (time.monotonic() - began)})
 
         with batch_fits(batch_size * world.size, "Lower it."):
-            for target, share in zip(targets, shares, strict=True):
+            for target, rows, share in zip(targets, lacking, shares, strict=True):
                 if share and not stop_requested():
-                    _store(_pieces(model, target, share, settings, world), target.parts, on_rows)
+                    _store(_pieces(model, target, rows, share, settings, world), target.parts, on_rows)
         if world.any([done < mine])[0]:
             status.update(now=True, status="stopped", seconds_left=None)
             return False

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'Clusters']
 
-# %% ../../nbs/lib/results/clusters.ipynb #f3f6c6c6
+# %% ../../nbs/lib/results/clusters.ipynb #be8cf30b
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -15,10 +15,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from ..data.tables.arrow import places_in
 from ..data.tables.labels import class_names
 from ..data.tables.table import Table
 from .exports import write_csv, write_file_list, write_links
 from .features import Features
+from .provenance import is_same_model
 from .result import Result
 
 if TYPE_CHECKING:
@@ -39,7 +41,7 @@ def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         "accuracy": float(table[linear_sum_assignment(table, maximize=True)].sum() / len(classes)),
     }
 
-# %% ../../nbs/lib/results/clusters.ipynb #853a3707
+# %% ../../nbs/lib/results/clusters.ipynb #d5d9398f
 class Clusters(Result):
     """`.assignments` and `.similarities` (cosine, to the image's own centroid), with `.centroids` (k, d).
 
@@ -72,17 +74,27 @@ class Clusters(Result):
 
     @cached_property
     def features(self) -> Features | None:
-        "The features of these rows, if they are still in memory or unchanged in their folder."
+        "The features of these rows, if they are still in memory or in their folder, which may have gained others."
         if not self.features_path:
             return None
         with suppress(OSError, ValueError):
             found = Features(self.features_path)
-            if found.source == self.source and len(found) == len(self) and found.paths == self.paths:
-                return found.with_metadata(self.metadata)
-            if found.source == self.source and found.paths and self.paths:  # these clusters are a subset
-                rows = self.paths.places_in(found.paths)
-                return found[rows].with_metadata(self.metadata) if rows.min() >= 0 else None
+            rows = self._rows_in(found)
+            if rows is not None and rows.min() >= 0:
+                is_whole = np.array_equal(rows, np.arange(len(found)))
+                return (found if is_whole else found[rows]).with_metadata(self.metadata)
         return None
+
+    def _rows_in(self, features: Features) -> np.ndarray | None:
+        "Each image's row in `features`, or -1. None if those are not known to come from the same model."
+        own, theirs = self.metadata.contents, features.metadata.contents
+        if own is not None and theirs is not None and is_same_model(self.source, features.source):
+            return np.arange(len(own)) if np.array_equal(own, theirs) else places_in(own, theirs)
+        if features.source != self.source:
+            return None
+        if len(features) == len(self) and features.paths == self.paths:
+            return np.arange(len(self))
+        return self.paths.places_in(features.paths) if self.paths and features.paths else None
 
     def own_columns(self) -> dict[str, Any]:
         columns = {"cluster": self.assignments, "similarity": self.similarities}
@@ -100,8 +112,8 @@ class Clusters(Result):
             changed.features = features.with_metadata(metadata)
         return changed
 
-    def save(self, out: str | os.PathLike[str]) -> Self:
-        stored = super().save(out)
+    def save(self, out: str | os.PathLike[str], derivation: str | None = None) -> Self:
+        stored = super().save(out, derivation)
         stored.features = self.features
         return stored
 
@@ -125,14 +137,14 @@ class Clusters(Result):
         self.require_paths()
         return write_file_list(folder, self.metadata, np.asarray(self.assignments, np.int64), split)
 
-    def to_csv(self, file: str | Path) -> Path:
+    def to_csv(self, file: str | Path, overwrite: bool = False) -> Path:
         "A table of `path`, `label` (the cluster), `similarity`, `true_label`, `split` and the user's columns."
         columns: dict[str, Iterable[object]] = {"path": self.require_paths(), "label": self.assignments}
         if self.similarities is not None:
             columns["similarity"] = self.similarities
         if self.labels is not None:
             columns["true_label"] = class_names(self.labels, self.classes)
-        return write_csv(file, columns, self.metadata)
+        return write_csv(file, columns, self.metadata, overwrite)
 
     def save_as_links(self, folder: str | Path) -> Path:
         "A folder of symbolic links for each cluster that has images, most typical first."

@@ -6,11 +6,15 @@
 __all__ = ['write_csv', 'make_way', 'write_arrays', 'absolute', 'rows_by_split', 'leave_columns', 'write_file_list',
            'write_links']
 
-# %% ../../nbs/lib/results/exports.ipynb #8c719ec4
+# %% ../../nbs/lib/results/exports.ipynb #23f6a761
 import csv
+import hashlib
 import io
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import shutil
+import uuid
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -22,28 +26,58 @@ from ..data.tables.labels import class_names
 from ..data.tables.paths import Paths
 from ..data.tables.table import Table, write_table
 from ..files import atomic_write, read_record, write_record
+from ..identity import digest
 from ..messages import unknown
-from .storage import save_array
+from .storage import save_array, writing
 
-# %% ../../nbs/lib/results/exports.ipynb #a1b45213
+# %% ../../nbs/lib/results/exports.ipynb #320be2e9
 def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
 
 
-def write_csv(file: str | Path, columns: Mapping[str, Iterable[object]], table: Table) -> Path:
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _put_in_place(written: Path, path: Path, overwrite: bool) -> None:
+    record, ours = path.with_name(f".{digest(path.name)[:8]}.export.json"), [_file_digest(written)]
+    if path.exists() and path.stat().st_size:
+        ours.append(_file_digest(path))
+        known = read_record(record, "export")["digests"] if record.exists() else []
+        if not (overwrite or ours[1] in (ours[0], *known)):
+            raise FileExistsError(
+                f"{path} exists, and is not as sslnb wrote it. Choose another name, or give overwrite=True."
+            )
+    write_record(record, "export", {"digests": ours})  # both, in case of a kill between this line and the next
+    written.replace(path)
+    write_record(record, "export", {"digests": ours[:1]})
+
+
+def write_csv(file: str | Path, columns: Mapping[str, Iterable[object]], table: Table, overwrite: bool = False) -> Path:
     "Write `columns`, name to values, and then the splits and the user's columns of `table`, as UTF-8 CSV."
     path, columns = Path(file).expanduser(), {**columns, "split": class_names(table.splits, SPLIT_NAMES)}
     for name, column in table.columns.items():
         columns[unique_heading(name, [*columns, *table.columns]) if name in columns else name] = column.to_pylist()
-    with atomic_write(path) as binary:
-        text = io.TextIOWrapper(binary, "utf-8", "surrogateescape", newline="")
-        writer = csv.writer(text)
-        writer.writerow(map(_cell, columns))
-        writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
-        text.detach()
+    written = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with atomic_write(written) as binary:
+            text = io.TextIOWrapper(binary, "utf-8", newline="")
+            writer = csv.writer(text)
+            writer.writerow(map(_cell, columns))
+            writer.writerows(map(_cell, row) for row in zip(*columns.values(), strict=True))
+            text.detach()
+        _put_in_place(written, path, overwrite)
+    except UnicodeEncodeError as error:
+        raise ValueError(
+            f"A name in the row {error.object.strip()!a} is not UTF-8, so a CSV file could not be read again. "
+            "Rename that file or folder, or use save_as_dataset."
+        ) from None
+    finally:
+        written.unlink(missing_ok=True)
     return path
 
-# %% ../../nbs/lib/results/exports.ipynb #8fe863bb
+# %% ../../nbs/lib/results/exports.ipynb #7e333a90
 def _written_before(record: Path) -> list[str]:
     "The names in an export's hidden record."
     return read_record(record, "export")["files"] if record.exists() else []
@@ -66,13 +100,28 @@ def make_way(folder: Path, export: str, names: Sequence[str], rivals: str | None
     write_record(record, "export", {"files": list(names)})
 
 
+@contextmanager
+def _staging(folder: Path) -> Iterator[Path]:
+    "A hidden place in `folder` for its only writer. An earlier export stays until the new one is whole there."
+    staging = folder / ".exporting"
+    with writing(folder):
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
 def write_arrays(folder: Path, export: str, arrays: Mapping[str, np.ndarray], rivals: str | None = None) -> None:
-    "Write `arrays`, file name to array. Earlier files go first, so a kill never leaves new ones beside old."
-    make_way(folder, export, list(arrays), rivals)
-    for name in arrays:
-        (folder / name).unlink(missing_ok=True)
-    for name, array in arrays.items():
-        save_array(folder / name, array)
+    "Write `arrays`, file name to array. Earlier files go before any comes, so a kill never leaves new ones beside old."
+    with _staging(folder) as staging:
+        for name, array in arrays.items():
+            save_array(staging / name, array)
+        make_way(folder, export, list(arrays), rivals)
+        for name in arrays:
+            (folder / name).unlink(missing_ok=True)
+        for name in arrays:
+            (staging / name).replace(folder / name)
 
 
 def absolute(paths: Iterable[str]) -> np.ndarray:
@@ -108,11 +157,12 @@ def write_file_list(folder: str | Path, table: Table, labels: np.ndarray, split:
     for name, rows in parts.items():
         arrays |= {f"{name}_labels.npy": labels[rows], f"{name}_images.npy": absolute(paths[rows])}
     first = next(iter(parts))  # One record lists all the splits, so that the next export replaces them together.
-    write_arrays(folder, f"{first}_list", arrays)
-    leave_columns(folder, first, table)
+    with writing(folder):
+        write_arrays(folder, f"{first}_list", arrays)
+        leave_columns(folder, first, table)
     return folder
 
-# %% ../../nbs/lib/results/exports.ipynb #e14d135d
+# %% ../../nbs/lib/results/exports.ipynb #67aae606
 def _remove_links(folder: Path, ours: set[str]) -> None:
     "Empty `folder` of the subfolders `ours` and their links. If it holds anything else, nothing is removed."
     ours = ours | {name.partition("/")[0] for name in ours}
@@ -145,13 +195,18 @@ def write_links(folder: str | Path, table: Table, groups: Mapping[str, np.ndarra
         )
         groups = {name: rows for name, rows in parts if len(rows)}
     record = folder / ".links.json"
-    ours = set(_written_before(record))
-    _remove_links(folder, ours)
-    write_record(record, "export", {"files": sorted(ours.union(groups))})
-    for name, rows in groups.items():
-        (folder / name).mkdir(parents=True, exist_ok=True)
-        digits = len(str(len(rows)))
-        for place, path in enumerate(map(Path, paths[rows])):
-            (folder / name / f"{place:0{digits}}_{path.name[-60:]}").symlink_to(path.absolute())
-    leave_columns(folder, "links", table)
+    with _staging(folder) as staging:
+        for name, rows in groups.items():
+            (staging / name).mkdir(parents=True)
+            digits = len(str(len(rows)))
+            for place, path in enumerate(map(Path, paths[rows])):
+                (staging / name / f"{place:0{digits}}_{path.name[-60:]}").symlink_to(path.absolute())
+        ours = set(_written_before(record))
+        _remove_links(folder, ours)
+        write_record(record, "export", {"files": sorted(ours.union(groups))})
+        for name in groups:
+            (folder / name).mkdir(parents=True, exist_ok=True)  # it may be there still, with hidden files in it
+            for link in list((staging / name).iterdir()):
+                link.rename(folder / name / link.name)
+        leave_columns(folder, "links", table)
     return folder

@@ -24,7 +24,7 @@ from .result import Result
 if TYPE_CHECKING:
     from sslnb.figures.plots import Plot
 
-# %% ../../nbs/lib/results/findings.ipynb #86bbc1be
+# %% ../../nbs/lib/results/findings.ipynb #9c2455b5
 _SHOWN = 10
 _NOTES = {"group": "#{}", "suggested": "→ {}", "similarity": "{:.2f}", "distance": "{:.2f}"}  # column: its short form
 
@@ -81,9 +81,9 @@ class Findings(Tabular):
         names = [name or "" for name in class_names(labels, table.classes)]
         return {"path": table.paths or [""] * len(self), "label": names, "row": self.rows, **self.columns}
 
-    def to_csv(self, file: str | Path) -> Path:
+    def to_csv(self, file: str | Path, overwrite: bool = False) -> Path:
         "A table of `path`, `label`, `row`, the columns, `split` and the user's columns."
-        return write_csv(file, self._table(), self.metadata)
+        return write_csv(file, self._table(), self.metadata, overwrite)
 
     def notes(self) -> list[str]:
         "What was measured of each, in a few characters."

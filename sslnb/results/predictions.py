@@ -47,7 +47,7 @@ def confusion_matrix(true: np.ndarray, predicted: np.ndarray, names: Sequence[st
     totals = np.bincount(true, minlength=len(names))[classes].clip(min=1)
     return Confusion(classes, [names[number] for number in classes], table, table / totals[:, None])
 
-# %% ../../nbs/lib/results/predictions.ipynb #ba54e61b
+# %% ../../nbs/lib/results/predictions.ipynb #cb73709b
 class Predictions(Result):
     "`.top_classes` and `.confidences`, (n, k) and best first, and `.probabilities`, (n, classes)."
 
@@ -127,7 +127,7 @@ class Predictions(Result):
             protocol["test_images_of_unseen_classes"] = unseen
         return Score(int(hits[:, 0].sum()) / count, int(hits.sum()) / count, {**protocol, "test_source": self.source})
 
-    def to_csv(self, file: str | Path) -> Path:
+    def to_csv(self, file: str | Path, overwrite: bool = False) -> Path:
         "A table of `path`, `label` (the best class) and `confidence`, `label_2` and so on, and the other columns."
         columns: dict[str, Iterable[object]] = {"path": self.require_paths()}
         for place in range(self.top_classes.shape[1]):
@@ -136,7 +136,7 @@ class Predictions(Result):
             columns[f"confidence{suffix}"] = self.confidences[:, place]
         if self.labels is not None:
             columns["true_label"] = class_names(self.labels, self.classes)
-        return write_csv(file, columns, self.metadata)
+        return write_csv(file, columns, self.metadata, overwrite)
 
     def save_as_dataset(self, folder: str | Path, split: str = "train") -> Path:
         "The images labelled with their best class, as a file list that `train` takes."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'open_result']
 
-# %% ../../nbs/lib/results/result.ipynb #b07298a4
+# %% ../../nbs/lib/results/result.ipynb #7bd20dd0
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -19,7 +19,8 @@ from ..data.tables.table import Table
 from ..data.tables.tabular import Tabular
 from ..figures.summary import class_counts, spread_rows, summary_html
 from ..messages import listed
-from .storage import Blocks, check_target, read_folder, row_blocks, stored_kind, write_folder
+from .places import as_placed_now, note_move, with_root
+from .storage import Blocks, check_target, read_folder, row_blocks, stored_kind, write_folder, writing
 
 if TYPE_CHECKING:
     from sslnb.results.pictures import Pictures
@@ -58,7 +59,7 @@ def _describe(
     }
     return table, whole, record
 
-# %% ../../nbs/lib/results/result.ipynb #e1b1249c
+# %% ../../nbs/lib/results/result.ipynb #629fe222
 _INHERITED = ("metadata", "skipped", "source")
 
 
@@ -71,7 +72,9 @@ class Result(Tabular):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         folder = Path(path).expanduser().absolute()
-        self._fill(folder, *read_folder(folder, self.kind))
+        arrays, table, whole, record = read_folder(folder, self.kind)
+        table, record = as_placed_now(folder, table, record)
+        self._fill(folder, arrays, table, whole, record)
 
     def _fill(
         self,
@@ -84,6 +87,7 @@ class Result(Tabular):
         self.path, self.arrays, self._metadata = path, arrays, table
         self.skipped: dict[str, str] = record["skipped"]
         self.source: dict[str, Any] = record["source"]
+        self.stored_root: str | None = record.get("stored_root")  # what the paths began with, if the images have moved
         for name in self.extras:
             setattr(self, name, whole.get(name, record.get(name)))
 
@@ -98,7 +102,7 @@ class Result(Tabular):
 
     def _changed(self, path: Path | None, arrays: dict[str, np.ndarray], table: Table) -> Self:
         result = type(self).__new__(type(self))
-        result._fill(path, arrays, table, {}, self.about() | self.extra_values())
+        result._fill(path, arrays, table, {}, self.about() | self.extra_values() | {"stored_root": self.stored_root})
         return result
 
     def _take(self, rows: np.ndarray) -> Self:
@@ -131,13 +135,18 @@ class Result(Tabular):
         return result
 
     @classmethod
-    def write(cls, out: str | os.PathLike[str], blocks: Blocks, *, rows: int, **about: Any) -> Self:
+    def write(
+        cls, out: str | os.PathLike[str], blocks: Blocks, *, rows: int, derivation: str | None = None, **about: Any
+    ) -> Self:
         """Stream `blocks`, dicts of name to array in row order, into the folder `out`, and open it.
 
         `about` takes the images' `metadata`, or else `paths`, `labels` and `classes`. It also takes `skipped` (path to
-        reason), `source` (any JSON) and the `extras`."""
-        write_folder(Path(out).expanduser(), cls.kind, map(cls._checked, blocks), *cls._about(rows, about))
-        return cls(out)
+        reason), `source` (any JSON) and the `extras`. `results.storage` explains `derivation`."""
+        folder, described = Path(out).expanduser().absolute(), cls._about(rows, about)
+        check_target(folder, cls.kind)
+        with writing(folder):  # until it is open, or the caller might get another writer's rows
+            write_folder(folder, cls.kind, map(cls._checked, blocks), *described, derivation)
+            return cls(folder)
 
     @classmethod
     def check_target(cls, out: str | os.PathLike[str]) -> None:
@@ -165,11 +174,11 @@ class Result(Tabular):
         "The `extras` by name, as keywords for `write` or `in_memory`."
         return {name: getattr(self, name) for name in self.extras}
 
-    def save(self, out: str | os.PathLike[str]) -> Self:
+    def save(self, out: str | os.PathLike[str], derivation: str | None = None) -> Self:
         "Store the result in the folder `out`, and return the stored copy."
         parts = row_blocks(len(self), sum(array[:1].nbytes for array in self.arrays.values()))
         blocks = ({name: array[part] for name, array in self.arrays.items()} for part in parts)
-        return self.write(out, blocks, rows=len(self), **self.about(), **self.extra_values())
+        return self.write(out, blocks, rows=len(self), derivation=derivation, **self.about(), **self.extra_values())
 
     def require_paths(self) -> Paths:
         "The paths, for work that cannot do without them."
@@ -194,15 +203,42 @@ class Result(Tabular):
         "The name of a row's class; empty if it has none."
         return "" if self.labels is None or self.labels[row] < 0 else self.classes[self.labels[row]]
 
+    @property
+    def is_part(self) -> bool:
+        "Whether these are only some of the rows that an extraction made."
+        return len(self) + len(self.skipped) < self.source.get("images", 0)
+
     def has_rows_of(self, other: "Result") -> bool:
-        "Whether `other` is about the same images in the same order, as far as paths tell."
+        "Whether `other` is about the same images in the same order, as far as their contents or else their paths tell."
+        own, theirs = self.metadata.contents, other.metadata.contents
+        if own is not None and theirs is not None and np.array_equal(own, theirs):
+            return True
+        if own is not None and theirs is not None and self.source.get("decoder") and other.source.get("decoder"):
+            return False
         return len(self) == len(other) and (self.paths is None or other.paths is None or self.paths == other.paths)
 
     def pictures(self, images: object = None) -> "Pictures":
         "The rows' images. `images` is the folder that they moved to, or the array or data set that they came from."
         from sslnb.results.pictures import Pictures
 
-        return Pictures(self.kind, len(self), self.paths, self.source.get("value_range"), images)
+        pictures = Pictures(self.kind, len(self), self.paths, self.source.get("value_range"), images)
+        if pictures.moved and self._follow(*map(str, pictures.moved)):
+            return self.pictures()
+        return pictures
+
+    def _follow(self, old: str, new: str) -> bool:
+        "Take the images' folder `old` for `new` from now on, here and on the disk, if these very images are there."
+        paths = self.require_paths()
+        root = paths.prefix if self.stored_root else paths.below_shared_folder().prefix
+        if not Path(root).is_relative_to(old):
+            return False
+        place = str(Path(new, Path(root).relative_to(old)))
+        if (moved := with_root(self.metadata, root, place)) is None:
+            return False
+        self._metadata, self.stored_root = moved, self.stored_root or root
+        if self.path:
+            note_move(self.path, self.stored_root, place)
+        return True
 
     def _shown_rows(self) -> list[int]:
         "The rows whose thumbnails the summary shows."

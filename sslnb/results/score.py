@@ -13,7 +13,7 @@ from typing import Any
 from ..figures.summary import summary_html
 from ..files import read_record, write_record
 
-# %% ../../nbs/lib/results/score.ipynb #f561472a
+# %% ../../nbs/lib/results/score.ipynb #1ffdfbb2
 @dataclass(frozen=True, repr=False)
 class Score:
     """Top-1 and top-5 as fractions, and the `protocol` that gave them.
@@ -26,9 +26,15 @@ class Score:
     more: dict[str, float] = field(default_factory=dict)
     layers: dict[str, "Score"] = field(default_factory=dict)
 
-    def save(self, path: str | Path) -> None:
-        "Store the score as a JSON file."
-        write_record(Path(path).expanduser(), "score", asdict(self))
+    def save(self, path: str | Path, overwrite: bool = False) -> None:
+        "Store the score as a JSON file. One that holds something else than a score is replaced only with `overwrite`."
+        path = Path(path).expanduser()
+        if not overwrite and path.exists() and path.stat().st_size:
+            try:
+                read_record(path, "score")
+            except ValueError:
+                raise FileExistsError(f"{path} is not a score. Choose another name, or give overwrite=True.") from None
+        write_record(path, "score", asdict(self))
 
     @classmethod
     def load(cls, path: str | Path) -> "Score":

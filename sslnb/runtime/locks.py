@@ -200,7 +200,7 @@ def try_lease(folder: Path) -> Lease | None:
         except FileExistsError:  # another process was faster
             time.sleep(BEAT_S / 10)
 
-# %% ../../nbs/lib/runtime/locks.ipynb #57653e34
+# %% ../../nbs/lib/runtime/locks.ipynb #976be47f
 Role = Literal["caller", "writer"]
 
 
@@ -216,12 +216,6 @@ def _lease_folder(folder: Path, role: Role) -> Path:
     return folder / f".{role}.lease"
 
 
-def _has_plain_lock(folder: Path, role: Role) -> bool:
-    with suppress(OSError), (folder / f".{role}.lock").open("rb") as file:
-        return _is_locked(file)
-    return False
-
-
 def is_claimed(folder: Path, roles: Sequence[Role] = ("caller", "writer"), patient: bool = False) -> bool:
     "Whether a live process holds `folder`. Unless `patient`, one that was killed elsewhere counts until it expires."
     leases = [_lease_folder(folder, role) for role in roles]
@@ -229,17 +223,15 @@ def is_claimed(folder: Path, roles: Sequence[Role] = ("caller", "writer"), patie
     for path in paths:
         if not isinstance(beat := _look(path), bool):
             _silence(path, beat)  # starts every stopwatch now, so that the waits overlap
-    return any(_is_alive(path, patient) for path in paths) or any(_has_plain_lock(folder, role) for role in roles)
+    return any(_is_alive(path, patient) for path in paths)
 
-# %% ../../nbs/lib/runtime/locks.ipynb #ea674fc8
+# %% ../../nbs/lib/runtime/locks.ipynb #890a0e1e
 @contextmanager
-def claim(folder: Path, role: Role) -> Iterator[None]:
+def claim(folder: Path, role: Role, grace_s: float = BEAT_S) -> Iterator[None]:
     "Hold `folder` for the length of the block. `BusyError` if another job has it, or takes it in the meantime."
-    if _has_plain_lock(folder, role):
-        raise BusyError.at(folder)
     lease = try_lease(_lease_folder(folder, role))
     if lease is None:
-        time.sleep(BEAT_S)  # a job that has just been killed or stopped may need a moment to end
+        time.sleep(grace_s)  # a job that has just been killed or stopped may need a moment to end
         lease = try_lease(_lease_folder(folder, role))
     if lease is None:
         raise BusyError.at(folder)

@@ -143,7 +143,7 @@ def test_a_missing_private_operator_has_a_public_fallback(missing, monkeypatch):
 
 def test_knn_matches_scikit_learn(data, splits, device):
     peer = KNeighborsClassifier(200, metric="cosine", weights=lambda d: np.exp((1 - d) / 0.1)).fit(*data[:2])
-    score = sslnb.knn(*splits, device=device)
+    score = sslnb.knn(*splits, k=200, device=device)
     assert (score.top1, score.top5) == pytest.approx((peer.score(*data[2:]), top5(peer, *data[2:])))
     assert 0.4 < score.top1 < 0.9
 

@@ -112,10 +112,21 @@ def test_saving_in_the_newest_format_keeps_the_rows_and_their_edits():
     assert after.table.equals(before.table) and sslnb.explore("clusters").names == {0: "boots", 1: "bags"}
 
 
-@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="a model's hash covers how torch prints it")
 def test_the_same_extraction_takes_the_stored_features_for_its_own():
     again = extracted("run", layers=["block1", "flatten"], out="features")
     assert_close(again.array, EXPECTED["features"]["flatten"])
+
+
+@pytest.mark.skipif(not torch.__version__.startswith("2.14."), reason="format 1's hash covers how torch prints a model")
+def test_edits_follow_their_images_when_the_stored_features_grow():
+    shutil.copy(sslnb.sample_folder("photos") / "cat.jpg", "photos/ankle-boot/0.jpg")
+    features = extracted("run", layers=["block1", "flatten"], out="features")
+    protocol = sslnb.Clusters("clusters").protocol
+    explorer = sslnb.explore(sslnb.kmeans(features, sslnb.Clusters("clusters").k, pca=protocol["pca"], out="clusters"))
+    assert explorer.names == {0: "boots", 1: "bags"} and explorer.excluded.rows.tolist() == [3, 12]
+    assert explorer.clusters.assignments[1:].tolist() == EXPECTED["assignments"]
+    with pytest.raises(ValueError, match="cannot be compared"):
+        sslnb.assign_clusters("clusters/replaced-1", extracted("classifier"))
 
 
 def test_predictions_open_and_the_classifier_repeats_them():

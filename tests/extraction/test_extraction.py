@@ -17,7 +17,7 @@ from torch import nn
 from torchvision.transforms import v2
 
 import sslnb
-from sslnb.extraction import output as target
+from sslnb.extraction import target
 from sslnb.runtime.locks import BusyError, claim
 
 EXACT = {"precision": "fp32", "device": "cpu"}
@@ -154,8 +154,8 @@ def test_a_rerun_reuses_only_the_very_same_result(own, tmp_path):
     first = np.array(watched(own, out=out).array)
     assert np.array_equal(watched(own, out=out, batch_size=3).array, first) and sum(seen()) == 24
     assert not (out / ".parts").exists()
-    for change, named in [({"seed": 1}, "weights"), ({"layers": "conv"}, "layers"), ({"limit": 5}, "images")]:
-        with pytest.raises(FileExistsError, match=f"differ in: {named}"):
+    for change, named in [({"seed": 1}, "trunk.weights"), ({"layers": "conv"}, "layers"), ({"mean": 0.5}, "pre.*mean")]:
+        with pytest.raises(FileExistsError, match=f"other features: {named} was"):
             watched(own, out=out, **change)
     assert np.array_equal(sslnb.Features(out).array, first)
     out = tmp_path / "edited"
@@ -207,7 +207,7 @@ def test_per_image_files_keep_their_folders_and_are_never_partial_or_stale(own, 
     assert sum(seen()) == len(list((out / "per_image").rglob("*.npy"))) == 23
     for path, row in zip(features.paths, features.array, strict=True):
         assert np.array_equal(np.load(out / f"per_image/flatten/{Path(path).relative_to(own)}.npy"), row)
-    (own / "down/3.png").touch()
+    (own / "down/3.png").unlink()
     watched(own, out=out)
     assert not (out / "per_image").exists()
 
@@ -305,7 +305,7 @@ def test_mistakes_are_refused_with_the_remedy(runs, own, tmp_path):
         with pytest.raises((ValueError, FileExistsError, FloatingPointError), match=message):
             call()
     (tmp_path / "out/.parts").mkdir(parents=True)
-    with claim(tmp_path / "out/.parts", "writer"), pytest.raises(BusyError):
+    with claim(tmp_path / "out", "writer"), pytest.raises(BusyError):
         watched(own, out=tmp_path / "out")
 
 

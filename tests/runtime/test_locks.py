@@ -153,17 +153,6 @@ def test_looking_changes_nothing_and_a_copy_is_not_claimed(tmp_path):
     assert sslnb.Run(folder).status == "failed" and contents() == before
 
 
-def test_the_lock_file_of_an_earlier_version_counts_only_while_it_is_held(tmp_path, quick_expiry):
-    with (tmp_path / ".writer.lock").open("wb") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        assert is_claimed(tmp_path)
-        with pytest.raises(BusyError), claim(tmp_path, "writer"):
-            pass
-    assert not is_claimed(tmp_path)
-    with claim(tmp_path, "writer"):
-        assert is_claimed(tmp_path)
-
-
 def test_a_file_system_without_flock_is_named(tmp_path, quick_expiry, monkeypatch):
     def no_locks(file, operation):
         raise OSError(errno.ENOLCK, os.strerror(errno.ENOLCK))

@@ -102,7 +102,7 @@ def test_edits_never_reach_other_clusters_or_images(features, clusters):
     renumbered = sslnb.Clusters.in_memory({"assignments": 2 - clusters.assignments}, **features.about())
     assert sslnb.explore(renumbered, edits="edits").names == {}
     others = sslnb.Features.from_arrays(features.array, paths=features.paths[::-1])
-    assert not len(sslnb.explore(others, edits="edits").excluded)
+    assert sslnb.explore(others, edits="edits").excluded.paths == features.paths[[3]]
     explorer.receive({"do": "rename", "args": [1, "late", "the key of earlier clusters"]})
     assert explorer.names == {0: "mine"} and "was not made" in str(explorer.error)
 
@@ -130,7 +130,7 @@ def test_an_edit_that_cannot_be_saved_is_not_made(clusters):
 def test_edits_of_a_newer_format_are_refused(clusters):
     explorer = sslnb.explore(clusters)
     explorer.exclude([0])
-    (file,) = explorer.edits.folder.glob("*.json")
+    (file,) = explorer.edits.log.folders[0].glob("*.json")
     file.write_text(json.dumps(json.loads(file.read_text()) | {"format": 99}))
     with pytest.raises(ValueError, match="Upgrade sslnb"):
         sslnb.explore(clusters)
@@ -239,12 +239,12 @@ def test_moved_images_are_named_and_can_be_pointed_at(clusters):
     new = Path(shutil.move("images", "elsewhere/renamed")).absolute()
     with pytest.raises(FileNotFoundError, match="give the new folder"):
         clusters.show()
-    assert clusters.show(images=new)._repr_png_()
     explorer = sslnb.explore(clusters)
     assert "no longer there" in explorer.scene()["problem"]
     with pytest.raises(FileNotFoundError, match="does not hold these images"):
         explorer.relocate("features")
     explorer.relocate(new)
+    assert clusters.show()._repr_png_() and explorer.selection.paths[0].startswith(str(new))
     assert all(tile["url"] for tile in explorer.scene()["tiles"])
     assert sslnb.open_images(explorer.export("moved.csv")).paths[0] == str(new / "0.png")
     explorer.view("duplicates")

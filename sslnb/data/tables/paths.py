@@ -21,7 +21,7 @@ import pyarrow.compute as pc
 
 from .arrow import Column, in_one_piece, to_arrow, to_numpy
 
-# %% ../../../nbs/lib/data/tables/paths.ipynb #6566c5bf
+# %% ../../../nbs/lib/data/tables/paths.ipynb #ea2bf68d
 class Paths(Sequence[str]):
     "A read-only list of paths, each `prefix` and then a value of `array`. It also takes masks and arrays of rows."
 
@@ -134,6 +134,10 @@ class Paths(Sequence[str]):
             self.prefix.encode()
             return self.array.cast(pa.large_string()).type
         return pa.large_binary()
+
+    def file_names(self) -> "Paths":
+        "The last part of each path."
+        return Paths(pc.replace_substring_regex(self.array, "(?s)^.*/", ""))
 
     def places_in(self, other: "Paths") -> np.ndarray:
         "For each of these paths, its first row in `other`, or -1."

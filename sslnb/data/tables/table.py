@@ -48,7 +48,7 @@ def path_splits(paths: Paths) -> np.ndarray:
     places = places_of(folder[shared:] for folder in folders)
     return split_codes(None if place.split == "unused" else place.split for place in places)[rows]
 
-# %% ../../../nbs/lib/data/tables/table.ipynb #87cdcab0
+# %% ../../../nbs/lib/data/tables/table.ipynb #9e62a7c9
 MARKS = (".content", ".stamp", ".digest")
 RESERVED = ("path", "label", "split", ".class", *MARKS)
 
@@ -152,6 +152,13 @@ class Table:
         indices = to_arrow(rows)
         columns = each_at_once(lambda column: column.take(indices), self.arrow.columns)
         return replace(self, arrow=pa.table(columns, self.arrow.column_names))
+
+    def says_the_same(self, other: "Table") -> bool:
+        "Whether `other` has the same images, labels, splits and columns. Stamps say nothing about those."
+        own, theirs = (table._set({"path": None, ".stamp": None})._all() for table in (self, other))
+        if (self.paths, self.classes, own.keys()) != (other.paths, other.classes, theirs.keys()):
+            return False
+        return all(own[name].equals(theirs[name]) for name in own)
 
     def split_counts(self) -> str:
         "How many rows each split has, in words."

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Analyses', 'Curation']
 
-# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #bc459240
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #1630ebc6
 import os
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal, Protocol
 
@@ -17,43 +17,48 @@ import numpy as np
 from ...data.tables.labels import class_names
 from ...messages import unknown
 from ...results.clusters import Clusters
+from ...results.edits import Edits
 from ...results.exports import write_csv
 from ...results.features import Features
 from ...results.findings import Findings
 from ...results.pictures import Pictures
 from ...results.predictions import Predictions
-from .edits import Edits, clusters_key, images_key, sample_key
 from .groups import ORDERS, Gallery, Groups
 from ..live import Live, action
 
-# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #db056fda
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #06c18608
 class Analyses(Protocol):
-    "What can be worked out from `features`, of which `array` is the layer in use."
+    "What can be worked out from `features`, of which `array` is the `layer` in use."
 
     features: Features
     array: np.ndarray
+    layer: str
 
     def cluster(self, k: int) -> Clusters: ...
+    def assign(self, clusters: Clusters, rows: np.ndarray) -> Clusters: ...
     def nearest(self, query: int | np.ndarray, count: int) -> Findings: ...
     def find(self, what: str, pictures: Pictures) -> Findings: ...
     def embed(self, pixels: np.ndarray, pictures: Pictures) -> np.ndarray: ...
 
-# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #83b333be
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #214e64ee
 _AT_ONCE = 20_000  # rows that are clustered before anything is shown
 
 
 class Curation(Live):
-    "`result` with its edits, which are kept under the folder `edits`."
+    "`result` with its edits, which are kept in the folders `edits`."
 
     def __init__(
-        self, result: Clusters | Features | Predictions, analyses: Analyses | None, pictures: Pictures, edits: Path
+        self,
+        result: Clusters | Features | Predictions,
+        analyses: Analyses | None,
+        pictures: Pictures,
+        edits: Sequence[Path],
     ) -> None:
         super().__init__()
         self.result, self.analyses, self.pictures = result, analyses, pictures
-        self.edits = Edits(edits / images_key(result, analyses.features if analyses else None))
+        self.edits = Edits(edits, result, analyses.features, analyses.layer) if analyses else Edits(edits, result)
         self.order = ORDERS[0]
         self.known: dict[str, Clusters] = {}  # the clusterings that have been shown, by key
-        self._made_from = sample_key(analyses.array) if analyses else None
         if isinstance(result, Predictions):
             best = {"assignments": result.top_classes[:, 0], "similarities": result.confidences[:, 0]}
             self._use(Clusters.in_memory(best, **result.about()))
@@ -61,8 +66,8 @@ class Curation(Live):
             self._use(result)
         else:
             self._cluster_features()
-        if result.path and not self.edits.log and any(edits.glob("*/[0-9]*.json")):
-            self._notice = f"{edits} has edits that were made for another list of images. They are kept, but not used."
+        if unused := [old for old in self.edits.unused if result.path and old.is_relative_to(result.path)]:
+            self._notice = f"{unused[0]} has edits for a list of images that is gone. They are kept, but not used."
 
     def _cluster_features(self) -> None:
         "Start with the clustering of these features that was edited last, or with k = √(n/2) up to 100."
@@ -76,8 +81,7 @@ class Curation(Live):
 
     def _edited_ks(self) -> dict[str, int]:
         "The k of each edited clustering of these features, by key. The one that was edited last comes first."
-        edited = self.edits.clusterings()
-        return {key: edit["k"] for key, edit in edited.items() if edit["made_from"] == self._made_from}
+        return {key: edit["k"] for key, edit in self.edits.clusterings().items()}
 
     def _need_analyses(self) -> Analyses:
         if self.analyses is None:
@@ -86,7 +90,7 @@ class Curation(Live):
 
     def _use(self, clusters: Clusters) -> None:
         "Show `clusters`, with the largest one open."
-        self.clusters, self.key = clusters, clusters_key(clusters)
+        self.clusters, self.key = clusters, self.edits.key_of(clusters)
         self.known[self.key] = clusters
         self.gallery = Gallery.of_cluster(self.result, int(clusters.sizes.argmax()))
         self._replay()
@@ -113,7 +117,15 @@ class Curation(Live):
     @action
     def _switch(self, key: str) -> None:
         self._busy.pop("Clustering", None)
-        self._use(self.known.get(key) or self.edits.load(key, self.result))
+        if key in self.known:
+            self._use(self.known[key])
+            return
+        clusters, new = self.edits.load(key)
+        if len(new):
+            analyses = self._need_analyses()
+            self._later("Clustering", lambda: analyses.assign(clusters, new), self._use)
+        else:
+            self._use(clusters)
 
     def _need_clusters(self, seen: str | None = None) -> None:
         "Refuse the stand-in. While k-means runs, refuse the earlier clusters too, unless a click has `seen` them."
@@ -123,7 +135,7 @@ class Curation(Live):
     def _edit_clusters(self, seen: str | None, **edit: object) -> None:
         if seen not in (None, self.key):
             raise ValueError("The clusters changed before that edit arrived, so it was not made.")
-        self.edits.add(edit, self.clusters, self._made_from)
+        self.edits.edit_clusters(edit, self.clusters, self.key)
         self._replay()
 
     @action
@@ -141,10 +153,14 @@ class Curation(Live):
 
     def _edit_rows(self, do: Literal["exclude", "restore"], rows: Findings | Iterable[int] | None) -> None:
         chosen = self._rows(self.selection if rows is None else rows)
+        if self.edits.log.refresh():
+            self._replay()
         is_kept = self.groups.kept[chosen]
         changed = np.unique(chosen[is_kept if do == "exclude" else ~is_kept])
         if len(changed):
-            self.edits.add({"do": do, "rows": changed.tolist()})
+            is_excluded = ~self.groups.kept
+            is_excluded[changed] = do == "exclude"
+            self.edits.edit_images(do, changed, is_excluded)
             self._replay()
 
     def _rows(self, rows: Findings | Iterable[int]) -> np.ndarray:
@@ -208,7 +224,7 @@ class Curation(Live):
             raise ValueError(f"The list is a CSV table, so its name must end in .csv, which {str(file)!r} does not.")
         if path.exists() and not overwrite:
             raise FileExistsError(f"{path} exists. Choose another name, or export from a cell with overwrite=True.")
-        if self.edits.refresh():
+        if self.edits.log.refresh():
             self._replay()
         rows = self.selection.rows if selection else np.flatnonzero(self.groups.kept)
         if not len(rows):
@@ -219,6 +235,6 @@ class Curation(Live):
             names = class_names(self.groups.of_row[rows], group_names)
         else:
             names = class_names(self.result.require_labels()[rows], self.result.classes)
-        write_csv(path, {"path": self.pictures.files(rows), "label": names}, self.result.metadata.take(rows))
+        write_csv(path, {"path": self.pictures.files(rows), "label": names}, self.result.metadata.take(rows), overwrite)
         self._notice = f"Wrote {len(rows):,} images to {path}. Train on them with sslnb.train({str(path)!r})."
         return path

@@ -18,7 +18,7 @@ from ...results.clusters import Clusters
 from ...results.findings import Findings
 from ...results.result import Result
 
-# %% ../../../nbs/lib/widgets/explorer/groups.ipynb #79c58d20
+# %% ../../../nbs/lib/widgets/explorer/groups.ipynb #634f9696
 SORTS = ("size", "tightness", "purity")
 
 
@@ -34,7 +34,7 @@ def _replay(edits: Iterable[dict[str, Any]], k: int, rows: int) -> tuple[np.ndar
             name = names.pop(source, "")
             names[target] = names.get(target) or name
         else:
-            kept[edit["rows"]] = edit["do"] == "restore"
+            kept[edit["rows"]] = np.logical_not(edit["is_excluded"])
     return group, {number: name for number, name in names.items() if name}, kept
 
 

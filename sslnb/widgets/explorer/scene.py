@@ -20,7 +20,7 @@ from ...results.predictions import Predictions
 from .curation import Curation
 from .groups import ORDERS, SORTS, Groups, page_of
 
-# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #3d266bf6
+# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #4480846c
 CARDS, THUMBNAIL = 12, 144
 VIEWS = ("duplicates", "outliers", "wrong labels", "excluded")
 COLOURINGS = ("cluster", "label", "outlier score")
@@ -53,13 +53,13 @@ def _colour(palette: list[str], number: int) -> str:
 def _describe(edit: dict[str, Any]) -> str:
     "An edit in a few words, for the Undo button."
     if "rows" in edit:
-        count = len(edit["rows"])
+        count = edit["count"]
         return f"{edit['do']} 1 image" if count == 1 else f"{edit['do']} {count:,} images"
     if "into" in edit:
         return f"merge cluster {edit['cluster']} into {edit['into']}"
     return f"name cluster {edit['cluster']}"
 
-# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #eeb737aa
+# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #560589dc
 class Scene:
     "The edited `state` of an explorer, as its `look` shows it."
 
@@ -104,7 +104,7 @@ class Scene:
             "key": state.key,
             "clusterings": clusterings,
             "undo": _describe(edits[-1]) if edits else None,
-            "folder": str(state.edits.folder),
+            "folder": str(state.edits.log.folders[0]),
             "hasFeatures": state.analyses is not None,
             "hasLabels": bool(state.result.classes),
         }

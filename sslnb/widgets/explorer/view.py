@@ -29,7 +29,7 @@ from .projection import inside, lay_out
 from .scene import COLOURINGS, THUMBNAIL, VIEWS, Look, Scene
 from ..live import action
 
-# %% ../../../nbs/lib/widgets/explorer/view.ipynb #2487b65b
+# %% ../../../nbs/lib/widgets/explorer/view.ipynb #e23e1bfc
 MOST_COMPARED = 100_000
 
 
@@ -45,7 +45,11 @@ class Explorer(Curation):
     scripts = tuple(f"explorer/{name}.js" for name in ("controls", "points", "map", "overview", "gallery", "explorer"))
 
     def __init__(
-        self, result: Clusters | Features | Predictions, analyses: Analyses | None, pictures: Pictures, edits: Path
+        self,
+        result: Clusters | Features | Predictions,
+        analyses: Analyses | None,
+        pictures: Pictures,
+        edits: Sequence[Path],
     ) -> None:
         super().__init__(result, analyses, pictures, edits)
         self.look = Look()
