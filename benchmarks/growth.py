@@ -2,8 +2,9 @@
 
     python benchmarks/growth.py CIFAR10 [--images 50000] [--added 200] [--models convnet resnet18]
 
-The yardstick is twice the time to extract the added images alone, plus one listing of the folder with `stat`. Every time runs from the
-model's name to the result on the disk. The weights are random, which changes no time. The images are copied to a scratch folder.
+The yardstick is twice the time to extract the added images alone, plus one listing of the folder with `stat`. Every
+time runs from the model's name to the result on the disk. The weights are random, which changes no time. The images
+are copied to a scratch folder.
 """
 
 import os

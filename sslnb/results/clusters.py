@@ -41,7 +41,7 @@ def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         "accuracy": float(table[linear_sum_assignment(table, maximize=True)].sum() / len(classes)),
     }
 
-# %% ../../nbs/lib/results/clusters.ipynb #d5d9398f
+# %% ../../nbs/lib/results/clusters.ipynb #524d96ed
 class Clusters(Result):
     """`.assignments` and `.similarities` (cosine, to the image's own centroid), with `.centroids` (k, d).
 
@@ -92,7 +92,7 @@ class Clusters(Result):
             return np.arange(len(own)) if np.array_equal(own, theirs) else places_in(own, theirs)
         if features.source != self.source:
             return None
-        if len(features) == len(self) and features.paths == self.paths:
+        if len(features) == len(self) and self.has_rows_of(features):
             return np.arange(len(self))
         return self.paths.places_in(features.paths) if self.paths and features.paths else None
 

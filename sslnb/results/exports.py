@@ -6,7 +6,7 @@
 __all__ = ['write_csv', 'make_way', 'write_arrays', 'absolute', 'rows_by_split', 'leave_columns', 'write_file_list',
            'write_links']
 
-# %% ../../nbs/lib/results/exports.ipynb #23f6a761
+# %% ../../nbs/lib/results/exports.ipynb #5a162894
 import csv
 import hashlib
 import io
@@ -29,6 +29,7 @@ from ..files import atomic_write, read_record, write_record
 from ..identity import digest
 from ..messages import unknown
 from .storage import save_array, writing
+from ..runtime.locks import drop_leases
 
 # %% ../../nbs/lib/results/exports.ipynb #320be2e9
 def _cell(value: object) -> object:
@@ -77,7 +78,7 @@ def write_csv(file: str | Path, columns: Mapping[str, Iterable[object]], table: 
         written.unlink(missing_ok=True)
     return path
 
-# %% ../../nbs/lib/results/exports.ipynb #7e333a90
+# %% ../../nbs/lib/results/exports.ipynb #de719292
 def _written_before(record: Path) -> list[str]:
     "The names in an export's hidden record."
     return read_record(record, "export")["files"] if record.exists() else []
@@ -101,7 +102,7 @@ def make_way(folder: Path, export: str, names: Sequence[str], rivals: str | None
 
 
 @contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
+def _staging(folder: Path, leaves_no_trace: bool = False) -> Iterator[Path]:
     "A hidden place in `folder` for its only writer. An earlier export stays until the new one is whole there."
     staging = folder / ".exporting"
     with writing(folder):
@@ -110,6 +111,8 @@ def _staging(folder: Path) -> Iterator[Path]:
             yield staging
         finally:
             shutil.rmtree(staging, ignore_errors=True)
+            if leaves_no_trace:
+                drop_leases(folder)
 
 
 def write_arrays(folder: Path, export: str, arrays: Mapping[str, np.ndarray], rivals: str | None = None) -> None:
@@ -162,7 +165,7 @@ def write_file_list(folder: str | Path, table: Table, labels: np.ndarray, split:
         leave_columns(folder, first, table)
     return folder
 
-# %% ../../nbs/lib/results/exports.ipynb #67aae606
+# %% ../../nbs/lib/results/exports.ipynb #e63dc74c
 def _remove_links(folder: Path, ours: set[str]) -> None:
     "Empty `folder` of the subfolders `ours` and their links. If it holds anything else, nothing is removed."
     ours = ours | {name.partition("/")[0] for name in ours}
@@ -195,7 +198,7 @@ def write_links(folder: str | Path, table: Table, groups: Mapping[str, np.ndarra
         )
         groups = {name: rows for name, rows in parts if len(rows)}
     record = folder / ".links.json"
-    with _staging(folder) as staging:
+    with _staging(folder, leaves_no_trace=True) as staging:  # torchvision would take a hidden folder for a class
         for name, rows in groups.items():
             (staging / name).mkdir(parents=True)
             digits = len(str(len(rows)))

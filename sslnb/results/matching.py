@@ -41,7 +41,7 @@ def pair_copies(paths: Sequence[str], earlier: Sequence[str], is_excluded: Seque
 def _tail(path: str, depth: int) -> tuple[str, ...]:
     return tuple(path.split("/")[::-1][:depth])
 
-# %% ../../nbs/lib/results/matching.ipynb #6f0bce5c
+# %% ../../nbs/lib/results/matching.ipynb #1f615f7d
 def sample_key(array: np.ndarray) -> str:
     "A hash of a few rows, which tells one array of features from another."
     return digest(array.shape, np.asarray(array[:: 1 + len(array) // 64]))
@@ -49,10 +49,10 @@ def sample_key(array: np.ndarray) -> str:
 
 def list_key(result: Result, features: Result | None) -> str:
     "A hash of the list of images as it is stored, or of some of their numbers if they are not files."
-    paths = result.paths
+    paths = result.stored_paths
     if paths is None or Path(paths[0]).name.isdigit():
         return sample_key(next(iter((features or result).arrays.values())))
-    whole = paths.under(result.stored_root or paths.prefix).spelt_out()
+    whole = paths.spelt_out()
     return digest(whole.text[whole.offsets[0] : whole.offsets[-1]], whole.offsets - whole.offsets[0])
 
 # %% ../../nbs/lib/results/matching.ipynb #a0ee18bf

@@ -59,7 +59,7 @@ def _describe(
     }
     return table, whole, record
 
-# %% ../../nbs/lib/results/result.ipynb #629fe222
+# %% ../../nbs/lib/results/result.ipynb #b04d48b3
 _INHERITED = ("metadata", "skipped", "source")
 
 
@@ -99,6 +99,11 @@ class Result(Tabular):
     def paths(self) -> Paths | None:
         "Each row's image, if that is known."
         return self._metadata.paths
+
+    @property
+    def stored_paths(self) -> Paths | None:
+        "The paths as they were before the images moved."
+        return self.paths.under(self.stored_root) if self.paths and self.stored_root else self.paths
 
     def _changed(self, path: Path | None, arrays: dict[str, np.ndarray], table: Table) -> Self:
         result = type(self).__new__(type(self))
@@ -215,7 +220,9 @@ class Result(Tabular):
             return True
         if own is not None and theirs is not None and self.source.get("decoder") and other.source.get("decoder"):
             return False
-        return len(self) == len(other) and (self.paths is None or other.paths is None or self.paths == other.paths)
+        if self.paths is None or other.paths is None:
+            return len(self) == len(other)
+        return self.paths == other.paths or self.stored_paths == other.stored_paths
 
     def pictures(self, images: object = None) -> "Pictures":
         "The rows' images. `images` is the folder that they moved to, or the array or data set that they came from."

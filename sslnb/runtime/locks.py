@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['BEAT_S', 'DOUBT_S', 'EXPIRY_S', 'Role', 'lock_or_explain', 'Lease', 'read_note', 'try_lease', 'BusyError',
-           'is_claimed', 'claim']
+           'drop_leases', 'is_claimed', 'claim']
 
-# %% ../../nbs/lib/runtime/locks.ipynb #b4e63cc5
+# %% ../../nbs/lib/runtime/locks.ipynb #a4e1ee21
 import errno
 import fcntl
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -156,7 +157,7 @@ def _look(path: Path) -> bool | float:
                 return _is_locked(file)
         return os.fstat(file.fileno()).st_mtime
 
-# %% ../../nbs/lib/runtime/locks.ipynb #e61bff91
+# %% ../../nbs/lib/runtime/locks.ipynb #34a0089b
 _first_seen: dict[
     Path, tuple[float, float]
 ] = {}  # the last beat of each file, and the stopwatch when it was first seen
@@ -190,17 +191,17 @@ def _is_alive(path: Path, patient: bool) -> bool:
 
 def try_lease(folder: Path) -> Lease | None:
     "The lease in `folder`, or None if a live process holds it. A holder that was killed elsewhere is waited out."
-    folder.mkdir(parents=True, exist_ok=True)
     while True:
+        folder.mkdir(parents=True, exist_ok=True)
         last = _newest(folder)
         if _is_alive(folder / str(last), patient=True):
             return None
         try:
             return Lease(folder, last + 1)
-        except FileExistsError:  # another process was faster
+        except (FileExistsError, FileNotFoundError):  # another process was faster, or has dropped the leases
             time.sleep(BEAT_S / 10)
 
-# %% ../../nbs/lib/runtime/locks.ipynb #976be47f
+# %% ../../nbs/lib/runtime/locks.ipynb #ae78bc0f
 Role = Literal["caller", "writer"]
 
 
@@ -214,6 +215,11 @@ class BusyError(RuntimeError):
 
 def _lease_folder(folder: Path, role: Role) -> Path:
     return folder / f".{role}.lease"
+
+
+def drop_leases(folder: Path) -> None:
+    "Remove the writers' leases from a folder that other programs list. It is the last thing that its writer does."
+    shutil.rmtree(_lease_folder(folder, "writer"), ignore_errors=True)
 
 
 def is_claimed(folder: Path, roles: Sequence[Role] = ("caller", "writer"), patient: bool = False) -> bool:

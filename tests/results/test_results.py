@@ -210,7 +210,7 @@ def test_links_are_replaced_but_files_among_them_are_not(clusters, tmp_path):
     assert [str(link.readlink()) for link in sorted((tmp_path / "2").iterdir())] == clusters.paths[[2, 0]]
     together = Clusters.in_memory({"assignments": np.zeros(4, int)}, paths=clusters.paths)
     together.save_as_links(tmp_path)
-    assert [link.parent.name for link in tmp_path.glob("[!.]*/*")] == ["0"] * 4
+    assert [link.parent.name for link in tmp_path.glob("*/*")] == ["0"] * 4
     (tmp_path / "0" / "mine.jpg").write_text("mine")
     with pytest.raises(FileExistsError, match=r"mine\.jpg"):
         clusters.save_as_links(tmp_path)
