@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FeatureAnalyses', 'explore', 'watch']
 
-# %% ../../nbs/lib/api/explore.ipynb #d85dfb41
+# %% ../../nbs/lib/api/explore.ipynb #7aa6ac8f
 import os
 from collections.abc import Iterable
 from copy import deepcopy
@@ -15,17 +15,20 @@ from typing import Any
 
 import numpy as np
 
+from ..identity.code import is_given, is_reference
 from ..results.clusters import Clusters
+from ..results.edits import edit_folders
 from ..results.features import Features
 from ..results.findings import Findings
 from ..results.pictures import Pictures
 from ..results.predictions import Predictions
+from ..results.provenance import HEADS
 from ..results.result import open_result
 from ..results.run import RunLike, is_run, run_folders
 from ..widgets.explorer.view import Explorer
 from ..widgets.watch import Watch
 
-# %% ../../nbs/lib/api/explore.ipynb #a0527b13
+# %% ../../nbs/lib/api/explore.ipynb #19ef22a6
 class FeatureAnalyses:
     "One `layer` of `features`. `protocol` is that of their clustering, whose PCA is used again."
 
@@ -35,9 +38,14 @@ class FeatureAnalyses:
         self._extractor: Any = None
 
     def cluster(self, k: int) -> Clusters:
-        from sslnb.api.analyses import kmeans
+        from sslnb.api.analyses import new_clusters
 
-        return kmeans(self.features, k, self.layer, self.pca)
+        return new_clusters(self.features, k, self.layer, self.pca)
+
+    def assign(self, clusters: Clusters, rows: np.ndarray) -> Clusters:
+        from sslnb.api.analyses import with_rows_assigned
+
+        return with_rows_assigned(clusters, self.features, rows)
 
     def nearest(self, query: int | np.ndarray, count: int) -> Findings:
         from sslnb.api.curate import nearest_images
@@ -69,13 +77,18 @@ class FeatureAnalyses:
     def _load(self) -> Any:
         from sslnb.api.models import load_model, load_trunk
         from sslnb.data.preprocessing import Preprocessing
-        from sslnb.extraction.extractors import HEADS, Extractor
+        from sslnb.extraction.extractors import Extractor
         from sslnb.models.layers import OUTPUT
 
         source = self.features.source
         model = source.get("model") if self.model is None else self.model
         if model is None:
             raise ValueError("A search by image needs the model that made these features. Give explore model=.")
+        if self.model is None and is_reference(model) and not is_given(model):
+            raise ValueError(
+                f"These features name the code {model} as their model, and sslnb runs no code that a file names. "
+                "Give explore model=."
+            )
         try:
             if self.layer == HEADS and isinstance(model, str | os.PathLike):
                 model = load_model(model)
@@ -93,7 +106,7 @@ def _embed(extractor: Any, pixels: Any) -> np.ndarray:
 
     return infer_one(extractor, pixels, extractor.trunk.preprocessing)[extractor.layers[0]].ravel()
 
-# %% ../../nbs/lib/api/explore.ipynb #ca55e172
+# %% ../../nbs/lib/api/explore.ipynb #3ef0cdcb
 _KINDS: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]
 
 
@@ -109,15 +122,6 @@ def _open(result: Any) -> Clusters | Features | Predictions:
     raise TypeError(f"explore takes clusters, features, predictions or their folder, not {type(result).__name__}.")
 
 
-def _edits_folder(result: Clusters | Features | Predictions, own_features: Features | None) -> Path:
-    "Where edits go unless the user says."
-    if result.path:
-        return result.path / "edits"
-    if own_features is not None and own_features.path:
-        return own_features.path / "edits"
-    return Path("sslnb_edits")
-
-
 def explore(
     result: Any,
     features: Any = None,
@@ -129,8 +133,8 @@ def explore(
     """Look through clusters, features or predictions, or the folder of one, and edit what you find.
 
     `features` give clusters and predictions a map, if they do not bring their own. `images` is the folder that the
-    images moved to, or the array they came from. `model` serves searches by image. `edits` is the folder for edits;
-    by default it is inside the result's folder, or `sslnb_edits` here for a result that was not saved."""
+    images moved to, or the array they came from. `model` serves searches by image. `edits` is a folder that keeps
+    the edits apart. By default they go into the result's folder, and into `sslnb_edits` here for other results."""
     result = _open(result)
     own = result if isinstance(result, Features) else getattr(result, "features", None)
     features = own if features is None else Features.open(features)
@@ -141,8 +145,8 @@ def explore(
         if not layer and protocol.get("layer") in features.layers:
             layer = protocol["layer"]
         analyses = FeatureAnalyses(features, layer or None, model, protocol)
-    folder = Path(edits) if edits else _edits_folder(result, own)
-    return Explorer(result, analyses, result.pictures(images), folder.expanduser().absolute())
+    pictures, folders = result.pictures(images), edit_folders(result.path, own.path if own else None)
+    return Explorer(result, analyses, pictures, [Path(edits).expanduser().absolute()] if edits else folders)
 
 
 def watch(*runs: RunLike | Iterable[RunLike]) -> Watch:

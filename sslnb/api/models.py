@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #a898bc08
+# %% ../../nbs/lib/api/models.ipynb #40c02726
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -26,7 +26,7 @@ from ..models.trunk import Trunk
 from ..models.weights import is_export, is_url, read_weights, write_weights
 from ..results.run import Run, is_run
 from ..runtime.seeding import generators_kept
-from ..training.plan import storable
+from ..training.record import storable
 
 # %% ../../nbs/lib/api/models.ipynb #098f7885
 def _is_stored(trunk: object) -> bool:

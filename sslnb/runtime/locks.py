@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['BEAT_S', 'DOUBT_S', 'EXPIRY_S', 'Role', 'lock_or_explain', 'Lease', 'read_note', 'try_lease', 'BusyError',
-           'is_claimed', 'claim']
+           'drop_leases', 'is_claimed', 'claim']
 
-# %% ../../nbs/lib/runtime/locks.ipynb #b4e63cc5
+# %% ../../nbs/lib/runtime/locks.ipynb #a4e1ee21
 import errno
 import fcntl
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -156,7 +157,7 @@ def _look(path: Path) -> bool | float:
                 return _is_locked(file)
         return os.fstat(file.fileno()).st_mtime
 
-# %% ../../nbs/lib/runtime/locks.ipynb #e61bff91
+# %% ../../nbs/lib/runtime/locks.ipynb #34a0089b
 _first_seen: dict[
     Path, tuple[float, float]
 ] = {}  # the last beat of each file, and the stopwatch when it was first seen
@@ -190,17 +191,17 @@ def _is_alive(path: Path, patient: bool) -> bool:
 
 def try_lease(folder: Path) -> Lease | None:
     "The lease in `folder`, or None if a live process holds it. A holder that was killed elsewhere is waited out."
-    folder.mkdir(parents=True, exist_ok=True)
     while True:
+        folder.mkdir(parents=True, exist_ok=True)
         last = _newest(folder)
         if _is_alive(folder / str(last), patient=True):
             return None
         try:
             return Lease(folder, last + 1)
-        except FileExistsError:  # another process was faster
+        except (FileExistsError, FileNotFoundError):  # another process was faster, or has dropped the leases
             time.sleep(BEAT_S / 10)
 
-# %% ../../nbs/lib/runtime/locks.ipynb #57653e34
+# %% ../../nbs/lib/runtime/locks.ipynb #ae78bc0f
 Role = Literal["caller", "writer"]
 
 
@@ -216,10 +217,9 @@ def _lease_folder(folder: Path, role: Role) -> Path:
     return folder / f".{role}.lease"
 
 
-def _has_plain_lock(folder: Path, role: Role) -> bool:
-    with suppress(OSError), (folder / f".{role}.lock").open("rb") as file:
-        return _is_locked(file)
-    return False
+def drop_leases(folder: Path) -> None:
+    "Remove the writers' leases from a folder that other programs list. It is the last thing that its writer does."
+    shutil.rmtree(_lease_folder(folder, "writer"), ignore_errors=True)
 
 
 def is_claimed(folder: Path, roles: Sequence[Role] = ("caller", "writer"), patient: bool = False) -> bool:
@@ -229,17 +229,15 @@ def is_claimed(folder: Path, roles: Sequence[Role] = ("caller", "writer"), patie
     for path in paths:
         if not isinstance(beat := _look(path), bool):
             _silence(path, beat)  # starts every stopwatch now, so that the waits overlap
-    return any(_is_alive(path, patient) for path in paths) or any(_has_plain_lock(folder, role) for role in roles)
+    return any(_is_alive(path, patient) for path in paths)
 
-# %% ../../nbs/lib/runtime/locks.ipynb #ea674fc8
+# %% ../../nbs/lib/runtime/locks.ipynb #890a0e1e
 @contextmanager
-def claim(folder: Path, role: Role) -> Iterator[None]:
+def claim(folder: Path, role: Role, grace_s: float = BEAT_S) -> Iterator[None]:
     "Hold `folder` for the length of the block. `BusyError` if another job has it, or takes it in the meantime."
-    if _has_plain_lock(folder, role):
-        raise BusyError.at(folder)
     lease = try_lease(_lease_folder(folder, role))
     if lease is None:
-        time.sleep(BEAT_S)  # a job that has just been killed or stopped may need a moment to end
+        time.sleep(grace_s)  # a job that has just been killed or stopped may need a moment to end
         lease = try_lease(_lease_folder(folder, role))
     if lease is None:
         raise BusyError.at(folder)
