@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['join_sheet', 'choose_groups', 'Tabular']
 
-# %% ../../../nbs/lib/data/tables/tabular.ipynb #c6320216
+# %% ../../../nbs/lib/data/tables/tabular.ipynb #3e8d682a
 import os
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -20,11 +21,12 @@ from .arrow import column_of, take, to_arrow
 from .columns import interpret
 from .labels import encode_labels
 from .paths import Paths, in_row_order, match_names, row_numbers
+from .places import Places, blocks, places_at, touching
 from .readers import sheet_of
 from .sheet import Sheet, find_heading, image_heading, path_column
 from .splits import read_splits
 from .table import Table, group_numbers, merge_repeats, stack
-from ...messages import unknown
+from ...messages import counted, unknown
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -104,7 +106,7 @@ def _set_columns(table: Table, columns: Mapping[str, Any]) -> Table:
             table = table.with_columns({name: column})
     return table
 
-# %% ../../../nbs/lib/data/tables/tabular.ipynb #bfb353a6
+# %% ../../../nbs/lib/data/tables/tabular.ipynb #5042686c
 def _groups(table: Table, by: str | Sequence[str] | None) -> np.ndarray:
     "Each row's group, numbered from 0."
     if by is None:
@@ -121,6 +123,18 @@ def _groups(table: Table, by: str | Sequence[str] | None) -> np.ndarray:
             remedy = f"Fill it in, or leave those out with x[x.table[{heading!r}].notna()]."
             raise ValueError(f"{gaps:,} images have no {heading}, so they could be on both sides. {remedy}")
     return np.unique(np.column_stack(numbers), axis=0, return_inverse=True)[1].ravel()
+
+
+def _clear_of(places: Places, chosen: np.ndarray) -> np.ndarray:
+    "A mask of the tiles that share no pixel with a `chosen` one."
+    is_clear = ~touching(places.owners, places.windows, chosen)
+    if not is_clear.any():
+        raise ValueError(
+            "Every other tile overlaps a held-out one. Use a smaller tile, a larger stride or more scenes."
+        )
+    if between := int((~is_clear & ~chosen).sum()):
+        warnings.warn(f"In neither part, for overlapping the held-out tiles: {counted(between, 'tile')}.", stacklevel=3)
+    return is_clear
 
 
 def choose_groups(
@@ -142,7 +156,7 @@ def choose_groups(
     closest = 1 + np.abs(sizes[order].cumsum()[:-1] - share * len(groups)).argmin()
     return np.isin(groups, order[: max(closest, int((turns < 0).sum()))])
 
-# %% ../../../nbs/lib/data/tables/tabular.ipynb #dfc2108c
+# %% ../../../nbs/lib/data/tables/tabular.ipynb #e21f62d6
 class Tabular(ABC):
     "Something with a row for each image."
 
@@ -210,12 +224,15 @@ class Tabular(ABC):
     ) -> tuple[Self, Self]:
         """The rows to train on, and about `share` of them that are held out as `split`, which is `val` or `test`.
 
-        No value of the column `by` is on both sides. Rows that were held out before stay so."""
+        No value of the column `by` is on both sides. Tiles go by scene, or by blocks of a large scene, and share no
+        pixel across the sides. Rows that were held out before stay so."""
         if not 0 < share < 1:
             raise ValueError(f"share={share} is not between 0 and 1. Use 0.2 to hold out a fifth of the images.")
         if split not in SPLITS[1:]:
             raise ValueError(unknown("held-out split", split, SPLITS[1:]))
-        table, groups = self.metadata, _groups(self.metadata, by)
+        table = self.metadata
+        places = None if table.paths is None else places_at(table.paths)
+        groups = blocks(places, share) if places and by is None else _groups(table, by)
         if groups.max(initial=0) == 0:
             what = "image" if by is None else f"value of {by}"
             raise ValueError(f"There is only one {what}, so nothing can be held out. It takes two or more.")
@@ -223,8 +240,9 @@ class Tabular(ABC):
         chosen = choose_groups(groups, table.labels, forced, share, seed)
         if chosen.all():
             raise ValueError(f"Every value of {by} has an image that is already held out. Start from split='train'.")
+        rest = ~chosen if places is None else _clear_of(places, chosen)
         marked = self._held_apart(np.where(chosen & (table.splits == 0), SPLITS.index(split), table.splits))
-        return marked.subset(~chosen), marked.subset(chosen)
+        return marked.subset(rest), marked.subset(chosen)
 
     def _held_apart(self, splits: np.ndarray) -> Self:
         "These rows with other `splits`. One that has the pixels of a held-out row is held out too."
