@@ -15,7 +15,7 @@ import numpy as np
 
 from ..messages import counted, unknown
 
-# %% ../../nbs/lib/data/preprocessing.ipynb #a3426d4d
+# %% ../../nbs/lib/data/preprocessing.ipynb #5bbf8728
 Fit = Literal["auto", "crop", "squash", "pad"]
 FITS: tuple[Fit, ...] = ("auto", "crop", "squash", "pad")
 PerChannel = float | Sequence[float] | None
@@ -46,11 +46,13 @@ class Preprocessing:
     width: int | None = None
     fit: Fit = "auto"
     scale: Scale | None = None
+    clip: tuple[float, float] = (-3.0, 4.0)
 
     def __post_init__(self) -> None:
         # JSON gives lists back.
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
+        object.__setattr__(self, "clip", tuple(self.clip))
         if self.scale is not None:
             object.__setattr__(self, "scale", tuple((float(low), float(high)) for low, high in self.scale))
 
