@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
-# %% ../../nbs/lib/data/images.ipynb #d729def8
+# %% ../../nbs/lib/data/images.ipynb #23ebb5ab
 import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,18 +18,16 @@ from typing import Any
 import numpy as np
 import PIL
 
-from .archives import open_path
-from sslnb.data.decoding.decoder import (
-    DECODER_VERSION,
-    SampledRange,
-    UnreadableImage,
-    check_scale,
-    decode,
-    reading,
-    sample_rows,
-)
+from .decoding import decoder
+from .decoding.bands import Bands, Picks, Reading
+from .decoding.decoder import DECODER_VERSION, UnreadableImage
 from .decoding.pixels import ValueRange
+from .decoding.rasters import MOST_CHANNELS
+from .decoding.scale import check_scale, find_statistics
+from .decoding.survey import Survey, reading_of, sample_rows
 from .filenames import SPLIT_NAMES, is_held_out
+from .parts import open_source
+from .preprocessing import Scale
 from .storage import Joined, Rows, content_digest, unique_names
 from .tables.paths import Paths
 from .tables.table import Table, stack
@@ -50,7 +49,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #e598f67b
+# %% ../../nbs/lib/data/images.ipynb #7a3d990e
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -58,8 +57,9 @@ class Images(Tabular):
         self.rows, self.description, self.notes = rows, description, tuple(notes)
         self.apart: tuple[Images, ...] = ()
         self._table = _without_paths(table or Table.blank(len(rows.paths)))
-        self._range: ValueRange | SampledRange | None = SampledRange(rows)
-        self._range_is_chosen = False
+        self._survey = Survey(rows)
+        self._picks: tuple[int, ...] | None = None
+        self._scale: Scale | None = None  # if one has been chosen. A single range stands for all channels.
 
     @property
     def metadata(self) -> Table:
@@ -96,10 +96,22 @@ class Images(Tabular):
             facts.append(f"{counted(len(used), 'class')} ({listed((self.classes[label] for label in used), 4)})")
             if unlabelled := int((table.labels < 0).sum()):
                 facts.append(f"{unlabelled:,} with no label")
-        lines = [f"Read {self.description}: {', '.join(facts)}.", *dict.fromkeys(note.text for note in self.notes)]
+        notes = dict.fromkeys(note.text for note in (*self.notes, *self._survey.findings.notes))
+        lines = [f"Read {self.description}: {', '.join(facts)}.", f"Pixels: {self._pixel_facts()}.", *notes]
         if table.columns:
             lines.append(f"Metadata: {listed(table.columns)}." if table.labels is not None else table.label_advice())
         return printable("\n  ".join(lines))
+
+    def _pixel_facts(self) -> str:
+        facts = str(self.bands)
+        if self._picks is not None:
+            facts += f", picked as {list(self._picks)} of {self._survey.findings.reading.stored.count}"
+        if not (scale := self.scale):
+            return facts
+        ranges = [f"{low:g} to {high:g}" for low, high in scale]
+        if len(set(ranges)) == 1:
+            return f"{facts}, on a scale from {ranges[0]}"
+        return f"{facts}, on scales from {', '.join(ranges[:6])}{' and so on' if len(ranges) > 6 else ''}"
 
     def _repr_html_(self) -> str:
         thumbnails = []
@@ -107,22 +119,40 @@ class Images(Tabular):
             with suppress(UnreadableImage):
                 thumbnails.append(data_url(self.read(row, 64), 64))
         facts = {"from": self.description, "labels": class_counts(self.labels, self.classes)}
+        facts["pixels"] = self._pixel_facts()
         facts |= self._table.facts() | {"notes": " ".join(note.text for note in self.notes)}
         return summary_html(f"{len(self):,} images", facts, thumbnails)
 
-    def read(self, index: int, short_side: int | None = None) -> np.ndarray:
-        "One image as upright uint8 HxWx3, shrunk if its short side exceeds `short_side`. Raises `UnreadableImage`."
-        row, value_range = range(len(self))[index], self.value_range
-        with reading(self.paths[row]), self.rows.open(row) as source:
-            return decode(source, short_side, value_range)
+    def pixels(self, index: int) -> np.ndarray:
+        "One image as upright HxWxC, in its file's own type and values. Raises `UnreadableImage`."
+        row, plain = range(len(self))[index], self._unscaled
+        with decoder.reading(self.paths[row]), self.rows.open(row) as source:
+            return plain.pixels(source)
 
-    def read_with_digest(self, row: int) -> tuple[np.ndarray, int]:
-        "`read`, and the digest of the image's content, from one opening of its file."
-        value_range = self.value_range
-        with reading(self.paths[row]), self.rows.open(row) as source:
+    def load(self, index: int, short_side: int | None = None) -> np.ndarray:
+        "One image as models get it: finite HxWxC in `bands.dtype`, shrunk if its short side exceeds `short_side`."
+        row, how = range(len(self))[index], self._reading
+        with decoder.reading(self.paths[row]), self.rows.open(row) as source:
+            return how.load(source, short_side)
+
+    def load_with_digest(self, row: int) -> tuple[np.ndarray, int]:
+        "`load`, and the digest of the image's content, from one opening of its file."
+        how = self._reading
+        with decoder.reading(self.paths[row]), self.rows.open(row) as source:
             file: Any = source
             content = content_digest(file) if isinstance(source, io.IOBase) else self.rows.digest(row)
-            return decode(source, None, value_range), content
+            return how.load(source), content
+
+    def read(self, index: int, short_side: int | None = None, bands: Picks | None = None) -> np.ndarray:
+        "One image for people, as uint8 HxWx3, shrunk like `load`. `bands` is one to three channels to show."
+        row, how = range(len(self))[index], self._reading
+        shown = how.shown(bands)
+        with decoder.reading(self.paths[row]), self.rows.open(row) as source:
+            return how.picture(source, short_side, shown)
+
+    def read_with_digest(self, row: int) -> tuple[np.ndarray, int]:
+        "`read`, and the digest of the image's content."
+        return self.read(row), self.rows.digest(row)
 
     def check(self) -> None:
         "Read a small sample, and raise a ValueError that says why if it is mostly unreadable."
@@ -142,6 +172,7 @@ class Images(Tabular):
         "A copy with other attributes. `copy.copy` would go through `__getstate__`, which reads images."
         images = object.__new__(Images)
         vars(images).update(vars(self), **changes)
+        vars(images).pop("_reading", None)
         return images
 
     def _take(self, rows: np.ndarray) -> "Images":
@@ -184,22 +215,122 @@ class Images(Tabular):
         return self.with_metadata(self._table.with_columns(dict.fromkeys(self._table.columns)))
 
     @property
+    def _unscaled(self) -> Reading:
+        return replace(self._survey.findings.reading, picks=self._picks)
+
+    @cached_property
+    def _reading(self) -> Reading:
+        plain, scale = self._unscaled, self._scale
+        if scale is not None:
+            scale = scale * plain.bands.count if len(scale) == 1 else scale
+        elif (scale := self._survey.scale) and self._picks is not None:
+            scale = tuple(scale[band] for band in self._picks)
+        return replace(plain, scale=scale)
+
+    @property
+    def reading(self) -> dict[str, Any]:
+        "How the files are read, as JSON data. With an entry of `paths`, `read_path` makes its picture again."
+        return self._reading.as_json()
+
+    @property
+    def bands(self) -> Bands:
+        "The channels of the whole set, from a sample of headers. Subsets and splits share their source's."
+        bands = self._unscaled.bands
+        if bands.count > MOST_CHANNELS:
+            raise ValueError(
+                f"{self.description} has {bands.count} channels, and the limit is {MOST_CHANNELS}. Pick some, as in "
+                f"channels=range(0, {bands.count}, {-(-bands.count // MOST_CHANNELS)})."
+            )
+        return bands
+
+    @property
+    def channels(self) -> int:
+        "How many channels the images have."
+        return self.bands.count
+
+    @property
+    def axes(self) -> str | None:
+        "What the user has said about the axes of files that do not name them."
+        return self._survey.axes
+
+    def with_axes(self, axes: str | None) -> "Images":
+        "The same rows, read with these `axes`."
+        return self if axes in (None, self.axes) else self._changed(_survey=replace(self._survey, axes=axes))
+
+    def with_rows(self, rows: Rows, owners: np.ndarray) -> "Images":
+        "Other `rows` that are parts of these images, and are read like them. Row `i` is a part of row `owners[i]`."
+        table = _without_paths(self._table.take(owners))
+        images = self._changed(rows=rows, _table=table, _survey=replace(self._survey, rows=rows))
+        images.refresh()
+        return images
+
+    def with_channels(self, picks: Picks | None) -> "Images":
+        "The same images with only these bands, by number from 0 or by name, in this order. None leaves them all."
+        if picks is None:
+            return self
+        images, bands = self, self._unscaled.bands
+        names_alpha = bands.count in np.atleast_1d(np.asarray(picks, object)).tolist()
+        if names_alpha and self._picks is None and self._survey.findings.has_alpha:
+            images = self._changed(_survey=replace(self._survey, keeps_alpha=True))
+        numbers, scale = images._unscaled.bands.numbers(picks), self._scale
+        if scale is not None and len(scale) > 1:
+            scale = tuple(scale[min(band, len(scale) - 1)] for band in numbers)
+        if self._picks is not None:
+            numbers = tuple(self._picks[band] for band in numbers)
+        is_all = numbers == tuple(range(images._unscaled.stored.count))
+        return images._changed(_picks=None if is_all else numbers, _scale=scale)
+
+    @property
+    def scale(self) -> Scale | None:
+        "The values that become 0 and 1 in each channel. None for 8-bit data. Subsets share their source's."
+        return None if self.bands.dtype == "uint8" else self._reading.scale
+
+    @property
+    def scale_is_chosen(self) -> bool:
+        "Whether the scale was given, and not measured."
+        return self._scale is not None
+
+    def with_scale(self, scale: Sequence[Sequence[float]] | None) -> "Images":
+        "The same images with a (low, high) for each channel, or one for all. None leaves them as they are."
+        if scale is None:
+            return self
+        try:
+            ranges = tuple((float(low), float(high)) for low, high in scale)
+        except (TypeError, ValueError):
+            ranges = ()
+        if not ranges or not all(-np.inf < low < high < np.inf for low, high in ranges):
+            raise ValueError(f"The scale {scale} is empty. Give (low, high), such as (0, 4095) for 12 bits.")
+        if len(set(ranges)) > 1 and len(ranges) != self.channels:
+            raise ValueError(
+                f"The scale is for {len(ranges)} channels, but {self.description} has {self.channels}. "
+                "Give a (low, high) for each, or pick bands with channels=."
+            )
+        return self._changed(_scale=ranges if len(set(ranges)) > 1 else ranges[:1])
+
+    def measured(self) -> "Images":
+        "The same images with a scale from just these rows, unless one has been chosen."
+        return self._changed(_survey=self._survey.of(self.rows, with_scale=False))
+
+    def statistics(self) -> tuple[tuple[float, float], ...]:
+        "Each channel's (mean, std) on the 0 to 1 scale, from a sample of these rows, without outliers and no-data."
+        glimpses = self._survey.of(self.rows, with_scale=False).glimpses()
+        values = [each.values if self._picks is None else each.values[:, self._picks] for each in glimpses]
+        return find_statistics(values, self.scale or ((0, 255),) * self.channels)
+
+    @property
     def value_range(self) -> ValueRange | None:
-        "What becomes black and white in images deeper than 8 bits. Subsets and splits share their source's range."
-        return self._range.value if isinstance(self._range, SampledRange) else self._range
+        "The lowest and the highest value of the scale of images deeper than 8 bits."
+        if (scale := self._reading.scale) is None:
+            return None
+        return min(low for low, _ in scale), max(high for _, high in scale)
 
     def with_value_range(self, value_range: Sequence[float] | None) -> "Images":
-        "The same images with `value_range` as their black and white. None leaves them as they are."
-        if value_range is None:
-            return self
-        low, high = map(float, value_range)
-        if not low < high:
-            raise ValueError(f"value_range={value_range} is empty. Give (low, high), such as (0, 4095) for 12 bits.")
-        return self._changed(_range=(low, high), _range_is_chosen=True)
+        "The same images with `value_range` as the black and white of all channels. None leaves them as they are."
+        return self if value_range is None else self.with_scale([value_range])
 
     def scaled_as_trained(self, value_range: Sequence[float] | None) -> "Images":
         "The same images scaled by a model's range, unless they were given one. A range on another scale is refused."
-        if value_range is None or self._range_is_chosen:
+        if value_range is None or self.scale_is_chosen:
             return self
         if own := self.value_range:
             check_scale((value_range[0], value_range[1]), own, self.description)
@@ -215,18 +346,19 @@ class Images(Tabular):
 
     @property
     def fingerprint(self) -> str:
-        "A hash of names, sizes and labels, which a copy of the data set shares."
-        return digest(self.names.packed, self._hashes[0], self.labels, self.classes)
+        "A hash of names, sizes, labels and picked bands, which a copy of the data set shares."
+        chosen = [each for each in (self._picks, self.axes, self._survey.keeps_alpha) if each]
+        return digest(self.names.packed, self._hashes[0], self.labels, self.classes, *chosen)
 
     @property
     def cache_key(self) -> str | None:
         "A hash that changes whenever any pixel may have. None for images in memory, which are never cached."
         state = self._hashes[1]
-        return None if state is None else digest(state, self.value_range, DECODER_VERSION, PIL.__version__)
+        return None if state is None else digest(state, self._reading, DECODER_VERSION, PIL.__version__)
 
     def __getstate__(self) -> dict[str, Any]:
-        "The range is settled first, so that no worker has to find it and a subset travels without its source."
-        return {**vars(self), "_range": self.value_range, "apart": ()}
+        "The bands and scale are settled first, so that no worker has to, and a subset travels without its source."
+        return {**vars(self), "_survey": self._survey.of(self.rows, with_scale=self._scale is None), "apart": ()}
 
 
 def _without_paths(table: Table) -> Table:
@@ -235,7 +367,7 @@ def _without_paths(table: Table) -> Table:
         table = table.with_labels(None, table.classes)
     return table.with_paths(None)
 
-# %% ../../nbs/lib/data/images.ipynb #1fbfb526
+# %% ../../nbs/lib/data/images.ipynb #bfced4bf
 def join(parts: Sequence[Images]) -> Images:
     "One data set after another."
     if len(parts) == 1:
@@ -247,11 +379,24 @@ def join(parts: Sequence[Images]) -> Images:
     rows, notes = Joined.of([part.rows for part in parts]), dict.fromkeys(note for part in parts for note in part.notes)
     images = Images(rows, description, stack([part.metadata for part in parts]), notes)
     images.apart = tuple(other for part in parts for other in part.apart)
-    chosen = {part.value_range if part._range_is_chosen else None for part in parts}
-    return images.with_value_range(chosen.pop()) if len(chosen) == 1 else images
+    if len(ways := {(part._picks, part.axes, part._survey.keeps_alpha) for part in parts}) > 1:
+        raise ValueError(f"{description} were opened with different channels= or axes=. Give those for them together.")
+    images._picks, images._survey.axes, images._survey.keeps_alpha = ways.pop()
+    scales = {part._scale for part in parts}
+    return images.with_scale(scales.pop()) if len(scales) == 1 else images
 
-# %% ../../nbs/lib/data/images.ipynb #e1f83842
-def read_path(path: str | Path, short_side: int | None = None, value_range: ValueRange | None = None) -> np.ndarray:
-    "The image at an entry of `Images.paths`: a file or a member of an archive. Raises `UnreadableImage`."
-    with reading(str(path)), open_path(Path(path)) as file:
-        return decode(file, short_side, value_range)
+# %% ../../nbs/lib/data/images.ipynb #be149eb7
+def read_path(
+    path: str | Path,
+    short_side: int | None = None,
+    reading: Mapping[str, Any] | Sequence[float] | None = None,
+    bands: Picks | None = None,
+) -> np.ndarray:
+    """`Images.read` for an entry of `Images.paths`, given `Images.reading`. Raises `UnreadableImage`.
+
+    Older results have only a (low, high) for `reading`. Without either, the image is read as a set of one."""
+    how = Reading.from_json(reading) if isinstance(reading, Mapping) else None
+    shown = how.shown(bands) if how else bands
+    with decoder.reading(str(path)), open_source(str(path)) as source:
+        value_range: Any = reading
+        return (how or reading_of(source, value_range)).picture(source, short_side, shown)

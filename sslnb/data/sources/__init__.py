@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_folder', 'brief', 'open_splits', 'limited', 'read_split', 'open_images', 'open_apart', 'trainable']
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #d1114f2d
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #b5f442d8
 import os
 import re
 import warnings
@@ -17,6 +17,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from ..decoding.bands import Picks
 from ..filenames import SPLITS, is_held_out, split_named
 from ..images import Images
 from ..overlap import with_copies_held_out
@@ -38,7 +39,7 @@ def brief(text: str) -> str:
     text = text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ")
     return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", text)
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #3bdf0655
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #2cd3fa41
 def _each_once(images: Images) -> Images:
     "`images` with the rows that name one path made one."
     if images.names.array is images.paths.array or not images.paths.has_repeats:  # names are always unique
@@ -57,7 +58,9 @@ def _find(source: Any, args: SourceArgs) -> Images:
     if not len(images):
         raise ValueError(f"{images.description} holds no images.")
     is_as_chosen = isinstance(source, Images) or type(source).__module__.startswith("torch")
-    return images if is_as_chosen else _each_once(images)
+    images = (images if is_as_chosen else _each_once(images)).with_axes(args.axes)
+    # Tiles are cut here, by `args.tile` and `args.stride`, so that bands are surveyed without reading a whole scene.
+    return images.with_channels(args.channels)
 
 
 def _split(images: Images, split: str) -> Images | None:
@@ -92,16 +95,20 @@ def open_splits(
     source: Any,
     relocate: Sequence[str | Path] | None = None,
     label: str | None = None,
-    image: str | None = None,
+    image: str | Sequence[str] | None = None,
     root: str | Path | None = None,
+    channels: Picks | None = None,
+    tile: int | None = None,
+    stride: int | None = None,
+    axes: str | None = None,
 ) -> dict[str, Images]:
     "Those of `train`, `val` and `test` that `source` has, with one list of classes. Without splits, all is `train`."
-    with SourceArgs.checked(label, image, root, relocate) as args:
+    with SourceArgs.checked(label, image, root, relocate, channels, tile, stride, axes) as args:
         splits = _splits(_find(source, args))
     _warn(source, splits.values())
     return splits
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #d303da09
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #468ecd3c
 def _balanced(images: Images, limit: int, seed: int) -> np.ndarray:
     order = np.random.default_rng(seed).permutation(len(images))
     if images.labels is not None:
@@ -156,15 +163,21 @@ def open_images(
     seed: int = 0,
     relocate: Sequence[str | Path] | None = None,
     label: str | None = None,
-    image: str | None = None,
+    image: str | Sequence[str] | None = None,
     root: str | Path | None = None,
+    channels: Picks | None = None,
+    tile: int | None = None,
+    stride: int | None = None,
+    axes: str | None = None,
 ) -> Images:
     """The images of a folder, table, DataFrame, archive, array, data set or result, or of a list of those.
 
     `split` is `train` (the default), `val`, `test` or `all`. Images and results keep all their rows by default.
     `limit` keeps that many, chosen by `seed` and balanced over classes. `label` and `image` name a table's columns,
-    and `root` is the folder of its files. `relocate=(old_prefix, new_prefix)` corrects paths from elsewhere."""
-    with SourceArgs.checked(label, image, root, relocate) as args:
+    and `root` is the folder of its files. `relocate=(old_prefix, new_prefix)` corrects paths from elsewhere.
+    `image` may be a list, for a file for each channel. `channels` picks bands by number from 0 or by name. `tile` cuts
+    images into squares, `stride` apart. `axes`, such as `CYX` or `ZYX`, is for files that do not name theirs."""
+    with SourceArgs.checked(label, image, root, relocate, channels, tile, stride, axes) as args:
         images = limited(read_split(source, split, args), limit, seed)
     _warn(source, [images])
     return images

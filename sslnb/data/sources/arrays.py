@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Label', 'load_npy', 'Numbered', 'array_images', 'with_labels', 'dataset_images']
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #aefc4be0
-import io
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #773f7d9d
 import mmap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -18,14 +17,14 @@ import numpy as np
 
 from ..decoding.pixels import as_array, find_normalize, tensor_values, unnormalised
 from ..images import Images, join
-from ..storage import Rows, files_at, unique_names
+from ..storage import Rows, array_as_file, files_at, unique_names
 from ..tables.labels import encode_labels
 from ..tables.paths import Paths
 from ..tables.table import path_splits
 from ...identity import digest, digest_each
 from ...identity.code import name_of
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #c6eab784
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #fdb8b611
 def load_npy(path: Path) -> np.ndarray:
     "The array in a `.npy` file, mapped read-only."
     try:
@@ -35,10 +34,6 @@ def load_npy(path: Path) -> np.ndarray:
             f"{path} is not a plain .npy array ({error}) and sslnb never unpickles one. "
             "Save paths or names with np.save(file, np.array(values, dtype=str)), and images as one numeric array."
         ) from None
-
-
-def _as_file(pixels: np.ndarray) -> io.BytesIO:
-    return io.BytesIO(f"{pixels.shape}{pixels.dtype.str}".encode() + pixels.tobytes())
 
 
 class Numbered(Rows):
@@ -73,7 +68,7 @@ class _Array(Numbered):
         return np.full(len(self.ids), self.array[:1].nbytes)
 
     def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
-        return _as_file(self._image(row))
+        return array_as_file(self._image(row))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _reopen, (None if self.file else self.array, self.ids, self.file), {"names": self.names}
@@ -90,18 +85,18 @@ def _mapped_file(array: object) -> Path | None:
     return Path(str(array.filename)) if str(array.filename).endswith(".npy") else None
 
 
-def array_images(array: Any) -> Images:
-    "An array or tensor of shape NHW, NHWC or NCHW."
+def array_images(array: Any, axes: str | None = None) -> Images:
+    "An array or tensor of shape NHW, NHWC or NCHW. `axes` may name those of the whole, or of each image."
     shape, file = tuple(array.shape), _mapped_file(array)
     description = str(file or f"an array of shape {shape}")
-    if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] in (3, 4)):
+    if len(shape) not in (3, 4) or (len(shape) == 3 and shape[2] in (3, 4) and not axes):
         raise ValueError(f"Images come as (n, height, width) or with channels second or last, not as shape {shape}.")
+    if axes and (len(own := axes.lstrip("NZT")) != len(shape) - 1 or not set(own) <= set("YXC")):
+        raise ValueError(f"axes={axes!r} does not fit {description}, whose first axis has to count its images.")
     if hasattr(array, "detach"):
         array = tensor_values(array)
-        if len(shape) == 4 and shape[1] in (1, 3, 4):
+        if len(shape) == 4 and shape[1] in (1, 3, 4) and not axes:
             array = array.transpose(0, 2, 3, 1)
-    if len(array) and as_array(array[0]).shape[2] == 4 and array.dtype != np.uint8:
-        raise ValueError(f"{description} has 4 bands. Keep the one or three you want, or give RGBA as uint8.")
     return Images(_Array(array, np.arange(len(array)), file), description)
 
 
@@ -115,7 +110,7 @@ def with_labels(images: Images, values: Any) -> Images:
         )
     return images.with_metadata(images.metadata.with_labels(labels, classes))
 
-# %% ../../../nbs/lib/data/sources/arrays.ipynb #7d8249f2
+# %% ../../../nbs/lib/data/sources/arrays.ipynb #61e64d02
 Label = int | float | str | None
 _IMAGE_KEYS = ("image", "img", "pixel_values", "x")
 _LABEL_KEYS = ("label", "labels", "target", "fine_label", "y")
@@ -202,7 +197,7 @@ class _Dataset(Numbered):
             return self._behind.stored(row)
         if self._is_repeatable:
             with suppress(Exception), _seeded(), self.open(row) as image:  # Whoever trains on it names the error.
-                return _as_file(as_array(image))
+                return array_as_file(as_array(image))
         raise OSError("the item differs at every read, or cannot be read")
 
     def look(self) -> tuple[np.ndarray, np.ndarray]:

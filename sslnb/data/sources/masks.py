@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['find_masks']
 
-# %% ../../../nbs/lib/data/sources/masks.ipynb #55c51ab3
+# %% ../../../nbs/lib/data/sources/masks.ipynb #1998c891
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -14,7 +14,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..decoding.decoder import UnreadableImage, decode, reading
+from ..decoding.decoder import UnreadableImage, reading
+from ..decoding.survey import decode
 from ..filenames import split_mentioned, split_named, words_of
 from .folders import Tree
 from ...figures.summary import spread_rows

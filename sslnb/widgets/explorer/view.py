@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_COMPARED', 'Explorer']
 
-# %% ../../../nbs/lib/widgets/explorer/view.ipynb #5c1b8a29
+# %% ../../../nbs/lib/widgets/explorer/view.ipynb #6bab850d
 import io
 import os
 from collections.abc import Callable, Iterable, Sequence
@@ -15,7 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from ...data.decoding.decoder import decode, reading
+from ...data.decoding.decoder import reading
+from ...data.decoding.survey import decode
 from ...figures.summary import data_url
 from ...messages import unknown
 from ...results.clusters import Clusters
