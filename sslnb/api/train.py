@@ -47,7 +47,7 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
         if not is_cancelled:
             raise
 
-# %% ../../nbs/lib/api/train.ipynb #6b413a95
+# %% ../../nbs/lib/api/train.ipynb #0cdd58aa
 def _announce(plan: Plan, run: Run, where: str, notes: list[str]) -> str:
     settings, stored = plan.settings, plan.record["settings"]
     trunk = short_name(stored["trunk"]) if isinstance(stored["trunk"], str) else "your blocks"
@@ -55,8 +55,8 @@ def _announce(plan: Plan, run: Run, where: str, notes: list[str]) -> str:
         f"Training on {where}.\n{short_name(stored['method'])} with {trunk} at {settings.image_size} px: "
         f"{len(plan.images):,} images, {plan.steps:,} steps of {settings.batch_size}, in {os.path.relpath(run.path)}."
     )
-    if any(notes):
-        text += "\n" + " ".join(filter(None, notes))
+    for note in filter(None, notes):
+        text += f"\n{note}"
     if "no GPU" in where and settings.preset is None and stored["trunk"] != "convnet":
         text += "\nWithout a GPU this can take long. preset='quick' is made for a CPU."
     return f"{text}\n{brief(plan.opening)}"

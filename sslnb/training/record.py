@@ -78,7 +78,7 @@ def is_same_length(given: Mapping[str, Any], earlier: Record) -> bool:
     "Whether `given` asks for a run's length in the words in which it was last asked for."
     return all(given.get(name) == earlier["given"].get(name) for name in LENGTH)
 
-# %% ../../nbs/lib/training/record.ipynb #5bcd9048
+# %% ../../nbs/lib/training/record.ipynb #cabed798
 def _whole(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     values = {name: settings[name] for name in settings if name in names}
     return {
@@ -108,9 +108,12 @@ def identity(record: Record) -> Identity:
 
 
 def conflicts(earlier: Record, record: Record) -> list[Difference]:
-    "What keeps the run of `earlier` from going on as `record`."
-    unknown_then = dict.fromkeys(record.get("given", {}).keys() - earlier["settings"].keys())
-    return differences(identity({**earlier, "settings": unknown_then | earlier["settings"]}), identity(record))
+    "What keeps the run of `earlier` from going on as `record`. Settings that were given come before their effects."
+    given, given_before = record.get("given", {}), earlier.get("given", {})
+    unknown_then = dict.fromkeys(given.keys() - earlier["settings"].keys())
+    found = differences(identity({**earlier, "settings": unknown_then | earlier["settings"]}), identity(record))
+    causes = {name for name in given | given_before if given.get(name) != given_before.get(name)}
+    return sorted(found, key=lambda each: each.name.partition(".")[0] not in causes)
 
 # %% ../../nbs/lib/training/record.ipynb #6d4e81ec
 def changes(earlier: Record, record: Record, names: Collection[str] = FREE_TO_CHANGE) -> list[Difference]:

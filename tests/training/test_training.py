@@ -279,9 +279,9 @@ def test_a_tag_names_weights_unless_random_ones_are_asked_for(tiny, tmp_path, mo
     monkeypatch.setattr(build, "pretrained_net", lambda *args, **more: copy.deepcopy(theirs))
     settings = tiny | {"trunk": "test_resnet.r160_in1k", "trunk_args": {}, "freeze": "all", "steps": 1, "eval_every": 0}
     assert torch.equal(sslnb.load_trunk(sslnb.train(**settings)).net.conv1[0].weight, theirs.conv1[0].weight)
-    assert "starts from timm's pretrained weights for test_resnet.r160_in1k" in capsys.readouterr().out
+    assert "Starting weights: timm's pretrained ones for test_resnet.r160_in1k" in capsys.readouterr().out
     run = sslnb.train(**settings | {"out": tmp_path / "random"}, weights="random")
-    assert run.settings["weights"] is None and "starts from random weights" in capsys.readouterr().out
+    assert run.settings["weights"] is None and "Starting weights: random" in capsys.readouterr().out
     with pytest.raises(ValueError, match="weights was random, and is now pretrained"):  # as for a run of 0.2.0
         sslnb.train(**settings | {"out": run.path})
 
