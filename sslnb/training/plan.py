@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Data', 'open_data', 'evaluated_on', 'can_vote', 'labelled', 'Plan', 'Planner', 'make_plan']
 
-# %% ../../nbs/lib/training/plan.ipynb #b8230edd
+# %% ../../nbs/lib/training/plan.ipynb #3afd5dcc
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch import nn
 
 from ..data.images import Images
 from ..data.loading.batch import TrainSampler
@@ -21,12 +20,10 @@ from ..data.loading.crops import OwnViews, read_or_replace
 from ..data.loading.loader import TrainLoader
 from ..data.sources import limited, open_apart, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
-from ..identity import digest_each
-from ..identity.code import is_reference, name_of, resolve, short_name
+from ..identity.code import is_reference, name_of, resolve
 from ..messages import counted
 from ..methods.base import Method, Task, check_args
 from ..methods.names import METHODS, find_method
-from ..models.architectures import is_timm_name
 from ..models.build import build_trunk
 from ..models.trunk import Trunk
 from ..models.weights import read_weights
@@ -47,6 +44,7 @@ from sslnb.training.presets import (
 )
 from .record import LENGTH, binding, code_digests, is_same_call, is_same_length, storable
 from .schedule import Schedule
+from .start import describe_start, digest_start, with_weights_spelt_out
 
 # %% ../../nbs/lib/training/plan.ipynb #e05c0243
 class Data(NamedTuple):
@@ -128,45 +126,6 @@ def labelled(images: Images, method: type[Method]) -> Images:
         )
     return images if images.labels.min() >= 0 else images.subset(images.labels >= 0)
 
-# %% ../../nbs/lib/training/plan.ipynb #3d4474e8
-def _with_weights_spelt_out(asked: Settings) -> Settings:
-    "`asked`, in which None stands for random weights, or for a module's own, whatever the trunk is called."
-    if isinstance(asked.weights, str) and asked.weights == "random":
-        if isinstance(asked.trunk, nn.Module):
-            raise ValueError("weights='random' cannot undo the weights of a module. Give its class as the trunk.")
-        return asked.model_copy(update={"weights": None})
-    if asked.weights is None and is_timm_name(asked.trunk) and "." in asked.trunk:
-        if asked.stem == "small" or asked.norm != "batch":
-            raise ValueError(
-                f"trunk={asked.trunk!r} names pretrained weights, which do not fit stem={asked.stem!r} with "
-                f"norm={asked.norm!r}. Leave those two out, or add weights='random'."
-            )
-        return asked.model_copy(update={"weights": "pretrained"})
-    return asked
-
-# %% ../../nbs/lib/training/plan.ipynb #a9ae2c9c
-def _digest_start(method: Method, asked: Settings) -> dict[str, Any] | None:
-    "A digest of weights that the seed did not make. Those of a user's module may be trained, or merely random."
-    if not (method.task.pretrained or isinstance(asked.trunk, nn.Module)):
-        return None
-    tensors = (tensor.detach().cpu().float().numpy() for tensor in method.trunk.state_dict().values())
-    return {"digest": digest_each(tensors)[:8], "may_be_random": not method.task.pretrained}
-
-
-def _describe_start(settings: Settled, trunk: Trunk) -> str:
-    name = short_name(trunk.spec["trunk"])
-    if settings.weights == "pretrained":
-        start = f"timm's pretrained ones for {name}"
-    elif settings.weights is not None:
-        start = f"those of {storable(settings.weights)}"
-    elif is_reference(trunk.spec["trunk"]):
-        start = "those that your own trunk comes with"
-    else:
-        start = f"random, from seed {settings.seed}"
-    prepared = trunk.preprocessing
-    mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (prepared.mean, prepared.std))
-    return f"Starting weights: {start}. Input: mean ({mean}), std ({std}), crop_fraction {prepared.crop_fraction:.3g}."
-
 # %% ../../nbs/lib/training/plan.ipynb #98957b52
 def _names_code(value: Any) -> bool:
     if isinstance(value, Mapping | list):
@@ -227,7 +186,7 @@ def _build(
     chosen["image_size"] = chosen["image_size"] or task.image_size
     return method, settled(asked, chosen | settle_optimiser(asked, method, batch_size, kept))
 
-# %% ../../nbs/lib/training/plan.ipynb #b462eca3
+# %% ../../nbs/lib/training/plan.ipynb #f112d609
 @dataclass
 class Plan:
     "All that the ranks need. `record` is the part that `run.json` keeps."
@@ -282,19 +241,19 @@ def _refuse_leaked(run: Run, fingerprint: str, data: Data) -> None:
 
 
 def _opening(settings: Settled, data: Data, method: Method) -> str:
-    opening = [_describe_start(settings, method.trunk), data.images.summary()]
+    opening = [describe_start(settings, method.trunk), data.images.summary()]
     if data.held_out is not None and settings.val_data is not None:
         opening.append(data.held_out.summary())
     if settings.eval_every != 0:
         opening.append(_describe_evaluation(settings, data, type(method)))
     return "\n".join(dict.fromkeys(line for text in opening for line in text.splitlines()))  # sets may share a source
 
-# %% ../../nbs/lib/training/plan.ipynb #35f82e57
+# %% ../../nbs/lib/training/plan.ipynb #1115f170
 class Planner:
     "Makes plans for the settings `asked`. A `run` is the one in the folder that a plan is for."
 
     def __init__(self, asked: Settings, ranks: int = 1) -> None:
-        asked = _with_weights_spelt_out(asked)
+        asked = with_weights_spelt_out(asked)
         self.given, self.method_class, self.ranks = binding(asked), find_method(asked.method), ranks
         check_extras(asked, ranks)
         self.code = code_digests(asked)
@@ -387,7 +346,7 @@ class Planner:
             "task": storable(asdict(method.task)),
             "evaluated_on": split,
             **self.images_record(run),
-            "start": earlier["start"] if isinstance(self._source, OSError) else _digest_start(method, asked),
+            "start": earlier["start"] if isinstance(self._source, OSError) else digest_start(method, asked),
             "code": self.code,
         }
         opening = _opening(settings, data, method)

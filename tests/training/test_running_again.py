@@ -60,7 +60,7 @@ def test_with_no_out_the_same_call_resumes_and_then_returns_its_run(train, capsy
     assert "Make the same call again" in capsys.readouterr().out
     run = train(log_every=2)
     assert run.path == stopped.path and run.path.parent == Path("runs").absolute() and run.status == "finished"
-    assert "Resuming from step 3. Changed: log_every was 1, and is now 2; callbacks was" in capsys.readouterr().out
+    assert "Resuming from step 3.\nChanged: log_every was 1, and is now 2; callbacks was" in capsys.readouterr().out
     before = files(run.path)
     assert train(log_every=2, workers=0).path == run.path
     assert "already finished. These changes have no effect on it: workers was None" in capsys.readouterr().out
@@ -199,7 +199,7 @@ def test_a_run_with_no_checkpoint_says_so_and_keeps_its_curves(train, capsys):
     with pytest.raises(RuntimeError, match="a crash"):
         train(checkpoint_every=99, callbacks=At(4, fails=True))
     run = train()
-    assert count_runs() == 1 and "starts from step 0. Its metrics are kept in" in capsys.readouterr().out
+    assert count_runs() == 1 and "starts from step 0.\nIts metrics are kept in" in capsys.readouterr().out
     assert len((run.path / "logs/abandoned-metrics-1.jsonl").read_text().splitlines()) == 3 and len(run.metrics) == 6
 
 
