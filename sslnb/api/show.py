@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours', 'prepare', 'show_attention', 'show_patches']
 
-# %% ../../nbs/lib/api/show.ipynb #2ddaee8a
+# %% ../../nbs/lib/api/show.ipynb #e717508c
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,8 +18,8 @@ from torch import Tensor
 
 from .models import load_trunk
 from ..data.decoding.decoder import UnreadableImage
-from ..data.loading.augmentation import Normaliser
-from ..data.loading.crops import centre
+from ..data.loading.fitting import fitted
+from ..data.loading.normaliser import Normaliser
 from ..data.sources import open_images, sample_folder
 from ..figures.curves import panels
 from ..figures.plots import Plot, Tile, grid, plot_attention, plot_confusion, plot_curves, plot_patches
@@ -125,12 +125,12 @@ def show_neighbours(
     title = "Images (left) and their nearest neighbours, by cosine similarity"
     return features.pictures(images).grid(title, strips, across=k + 1)
 
-# %% ../../nbs/lib/api/show.ipynb #e37fd5fd
+# %% ../../nbs/lib/api/show.ipynb #8fadcb71
 def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Tensor]:
     "The middle of each image as `trunk` sees it: uint8 (n, size, size, 3), and normalised for the trunk."
     how = trunk.preprocessing
-    pixels = np.stack([centre(image, how.size, how.crop_fraction, how.interpolation) for image in images])
-    return pixels, Normaliser(how.mean, how.std, Device())(torch.from_numpy(pixels).permute(0, 3, 1, 2))
+    pixels = np.stack([fitted(image, how) for image in images])
+    return pixels, Normaliser(how, Device())(torch.from_numpy(pixels).permute(0, 3, 1, 2))
 
 
 def _open(model: Any, data: Any, count: int, image_size: int | None, trust: bool) -> tuple[Trunk, np.ndarray, Tensor]:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Model', 'PlainBatch', 'plain_batches', 'infer', 'Prepared', 'infer_one']
 
-# %% ../../nbs/lib/extraction/inference.ipynb #96a53a25
+# %% ../../nbs/lib/extraction/inference.ipynb #ea1dae05
+import math
 import zlib
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
@@ -19,9 +20,9 @@ from torch import Tensor
 
 from ..data.decoding.decoder import UnreadableImage
 from ..data.images import Images
-from ..data.loading.augmentation import Normaliser
 from ..data.loading.cache import Decoded
-from ..data.loading.crops import centre
+from ..data.loading.fitting import fitted
+from ..data.loading.normaliser import Normaliser, check_suits, pixel_bytes
 from ..data.loading.workers import count_workers, load
 from ..data.preprocessing import Preprocessing
 from .extractors import Extractor
@@ -30,52 +31,64 @@ from ..runtime.device import Device, cpu_has
 from ..runtime.ranks import World
 from ..settings import Reading
 
-# %% ../../nbs/lib/extraction/inference.ipynb #ca4345f9
+# %% ../../nbs/lib/extraction/inference.ipynb #3614c3af
 class PlainBatch(NamedTuple):
-    pixels: Tensor  # uint8 (n, size, size, 3), on the rank's device
+    pixels: Tensor  # (n, height, width, channels) in the files' type, on the rank's device
     rows: np.ndarray  # (n,), into the data set
     skipped: dict[str, str]
     digests: np.ndarray  # (n,), of these pixels
     contents: np.ndarray  # (n,), the images' own digests, or `digests` again for images that are not stored anywhere
 
 
+def _digest(pixels: np.ndarray) -> int:
+    "A grey picture has the digest that it would have if it were stored as RGB."
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 1:
+        pixels = np.concatenate([pixels] * 3, 2)
+    return zlib.crc32(pixels.data) << 32 | zlib.adler32(pixels.data)
+
+
 @dataclass
-class _Centres:
+class _Fitter:
     images: Images | Decoded
-    size: int
-    crop_fraction: float
-    interpolation: str
+    preprocessing: Preprocessing
     threads: int
 
-    def _centre(self, row: int) -> tuple[np.ndarray, int] | UnreadableImage:
+    def _fit(self, row: int) -> tuple[np.ndarray, int] | UnreadableImage:
         images = self.images
         try:
-            pixels, content = images.read_with_digest(row) if isinstance(images, Images) else (images.read(row), 0)
+            pixels, content = images.load_with_digest(row) if isinstance(images, Images) else (images.read(row), 0)
         except UnreadableImage as error:
             return UnreadableImage(error.path, error.reason)  # without the traceback, which holds pixels
-        return centre(pixels, self.size, self.crop_fraction, self.interpolation).copy(), content
+        return fitted(pixels, self.preprocessing).copy(), content
 
     def __call__(self, wanted: range) -> PlainBatch:
-        pixels, rows, skipped = np.empty((len(wanted), self.size, self.size, 3), np.uint8), list[int](), {}
-        contents = np.zeros(len(wanted), np.uint64)
+        images, rows, contents, skipped = [], [], [], {}
         with ThreadPoolExecutor(self.threads) as pool:
-            for row, found in zip(wanted, (pool.map if self.threads > 1 else map)(self._centre, wanted), strict=True):
+            for row, found in zip(wanted, (pool.map if self.threads > 1 else map)(self._fit, wanted), strict=True):
                 if isinstance(found, UnreadableImage):
                     skipped[found.path] = found.reason
                 else:
-                    pixels[len(rows)], contents[len(rows)] = found
+                    images.append(found[0])
+                    contents.append(found[1])
                     rows.append(row)
-        pixels, contents = pixels[: len(rows)], contents[: len(rows)]
-        digests = np.array([zlib.crc32(each.data) << 32 | zlib.adler32(each.data) for each in pixels], np.uint64)
-        contents = np.where(contents == 0, digests, contents)
-        return PlainBatch(torch.from_numpy(pixels), np.array(rows, np.int64), skipped, digests, contents)
+        channels = max((image.shape[2] for image in images), default=1)
+        pixels = np.empty((len(rows), *self.preprocessing.shape, channels), images[0].dtype if images else np.uint8)
+        for slot, image in zip(pixels, images, strict=True):
+            slot[:] = image
+        digests = np.array([_digest(image) for image in images], np.uint64)
+        own = np.array(contents, np.uint64)
+        return PlainBatch(
+            torch.from_numpy(pixels), np.array(rows, np.int64), skipped, digests, np.where(own, own, digests)
+        )
 
 
 def plain_batches(
     images: Images | Decoded, batches: Sequence[range], preprocessing: Preprocessing, settings: Reading, world: World
 ) -> Generator[PlainBatch, None, None]:
     "One `PlainBatch`, which may be empty, for each of `batches`, prepared as a trunk's `preprocessing` says."
-    batch_bytes = 3 * preprocessing.size**2 * max(map(len, batches), default=1)
+    listed = images if isinstance(images, Images) else images.images
+    check_suits(preprocessing, listed)
+    batch_bytes = pixel_bytes(listed) * math.prod(preprocessing.shape) * max(map(len, batches), default=1)
     workers = min(count_workers(settings.workers, world, batch_bytes), len(batches))
     # With no workers the model waits for the decoding, so its cores help. Tiny images would only contend for the GIL,
     # and a user's Dataset may not be safe in threads.
@@ -83,10 +96,9 @@ def plain_batches(
     in_threads = not workers and settings.workers is None and is_large_files
     threads = min(world.cores, torch.get_num_threads()) if in_threads else 1
     images = images.without_columns() if isinstance(images, Images) else images
-    centres = _Centres(images, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation, threads)
-    return load(centres, batches, world, workers, settings.start_method)
+    return load(_Fitter(images, preprocessing, threads), batches, world, workers, settings.start_method)
 
-# %% ../../nbs/lib/extraction/inference.ipynb #49dff7f7
+# %% ../../nbs/lib/extraction/inference.ipynb #e19d6253
 Model = Callable[[Tensor], Mapping[str, Tensor]]
 
 
@@ -94,7 +106,7 @@ def infer(
     model: Model, batches: Iterable[PlainBatch], preprocessing: Preprocessing, device: Device
 ) -> Iterator[tuple[PlainBatch, dict[str, np.ndarray]]]:
     "Each of `batches` with `model`'s outputs for it. An empty batch has none."
-    normalise = Normaliser(preprocessing.mean, preprocessing.std, device)
+    normalise = Normaliser(preprocessing, device)
     under_way: deque[tuple[PlainBatch, dict[str, Callable[[], np.ndarray]]]] = deque()
 
     def oldest() -> tuple[PlainBatch, dict[str, np.ndarray]]:
@@ -110,7 +122,7 @@ def infer(
     if under_way:
         yield oldest()
 
-# %% ../../nbs/lib/extraction/inference.ipynb #2c8eba84
+# %% ../../nbs/lib/extraction/inference.ipynb #b6b766b8
 class Prepared:
     "`extractor`, which is changed in place, as a `Model` that is fast on `device`."
 
@@ -138,7 +150,7 @@ class Prepared:
 
 
 def infer_one(model: Model, pixels: np.ndarray, preprocessing: Preprocessing) -> dict[str, np.ndarray]:
-    "The outputs for one H×W×3 image, on the CPU and in fp32."
-    crop = centre(pixels, preprocessing.size, preprocessing.crop_fraction, preprocessing.interpolation)
+    "The outputs for one H×W×C image as `Images.load` gives it, on the CPU and in fp32."
+    crop = fitted(pixels, preprocessing)
     batch = PlainBatch(torch.tensor(crop)[None], np.zeros(1, np.int64), {}, *np.zeros((2, 1), np.uint64))
     return next(infer(model, [batch], preprocessing, Device(precision="fp32")))[1]

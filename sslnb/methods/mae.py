@@ -19,27 +19,28 @@ from .base import ByPreset, Task
 from .views import OneView
 from ..models.trunk import Trunk
 
-# %% ../../nbs/lib/methods/mae.ipynb #c65eaecf
-def patch_grid(trunk: Trunk) -> tuple[int, int]:
-    "The side of a patch, and the patches along a side of the image. A trunk that MAE cannot use is refused."
+# %% ../../nbs/lib/methods/mae.ipynb #a71188fa
+def patch_grid(trunk: Trunk) -> tuple[int, tuple[int, int]]:
+    "The side of a patch, and the rows and columns of patches in an image. A trunk that MAE cannot use is refused."
     from timm.layers import PatchEmbed
     from timm.models import VisionTransformer
 
-    net, size = trunk.net, trunk.preprocessing.size
+    net, (height, width) = trunk.net, trunk.preprocessing.shape
     if not (isinstance(net, VisionTransformer) and isinstance(net.patch_embed, PatchEmbed) and net.attn_pool is None):
         raise ValueError(
             f"MAE drops patches from the input of a plain vision transformer, and {trunk.architecture['trunk']} is not "
             "one. Leave trunk unset, or use one such as vit_small_patch16_224."
         )
     patch = net.patch_embed.patch_size[0]
-    if size % patch or size == patch:
-        nearest = patch * max(2, round(size / patch))
+    if height % patch or width % patch or height == width == patch:
+        tall, wide = (patch * max(2, round(side / patch)) for side in (height, width))
+        size, nearest = (height, tall) if height == width else ((height, width), (tall, wide))
         raise ValueError(f"MAE cannot cut image_size={size} into {patch}-pixel patches. Use image_size={nearest}.")
-    return patch, size // patch
+    return patch, (height // patch, width // patch)
 
 
 def patches(images: Tensor, side: int) -> Tensor:
-    "(n, 3, H, W) as (n, patches, pixels, 3), row by row."
+    "(n, channels, H, W) as (n, patches, pixels, channels), row by row."
     return images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 4, 5, 1).flatten(3, 4).flatten(1, 2)
 
 
@@ -48,14 +49,14 @@ def pick(tokens: Tensor, which: Tensor) -> Tensor:
     return tokens[torch.arange(len(tokens), device=tokens.device)[:, None], which]
 
 
-def positions(grid: int, dim: int) -> Tensor:
+def positions(grid: tuple[int, int], dim: int) -> Tensor:
     "Sines and cosines (patches, dim) of each patch's row and column."
     from timm.layers import build_sincos2d_pos_embed
 
-    table = build_sincos2d_pos_embed([grid, grid], dim)
+    table = build_sincos2d_pos_embed(list(grid), dim)
     return F.pad(table, (0, dim - table.shape[1]))
 
-# %% ../../nbs/lib/methods/mae.ipynb #d167d10f
+# %% ../../nbs/lib/methods/mae.ipynb #fe781e90
 class MAE(OneView):
     mask_ratio: Annotated[float, Field(gt=0, lt=1)] = 0.75
     normalise_patches: bool = True
@@ -93,15 +94,16 @@ class MAE(OneView):
         from timm.models.vision_transformer import Block
 
         net: Any = self.trunk.net
-        self.visible = min(max(1, round(grid**2 * (1 - self.mask_ratio))), grid**2 - 1)
+        count, channels = grid[0] * grid[1], self.trunk.preprocessing.channels
+        self.visible = min(max(1, round(count * (1 - self.mask_ratio))), count - 1)
         # A user's module may be trained although no `weights` say so, and keeps its positions.
         is_fresh = not (self.task.pretrained or is_reference(self.trunk.architecture["trunk"]))
-        if is_fresh and net.pos_embed is not None and net.patch_embed.num_patches == grid**2:
-            net.pos_embed.data[0, -(grid**2) :] = positions(grid, net.embed_dim)
+        if is_fresh and net.pos_embed is not None and tuple(net.patch_embed.grid_size) == grid:
+            net.pos_embed.data[0, -count:] = positions(grid, net.embed_dim)
         width = self.decoder_dim
         self.narrow, self.blank = nn.Linear(net.embed_dim, width), nn.Parameter(torch.zeros(width))
         self.decoder = nn.Sequential(*(Block(width, width // 32, qkv_bias=True) for _ in range(self.decoder_depth)))
-        self.paint = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * self.patch**2))
+        self.paint = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, channels * self.patch**2))
         self.register_buffer("places", positions(grid, width), persistent=False)
 
     def _encode(self, images: Tensor, shown: Tensor) -> Tensor:
@@ -123,7 +125,7 @@ class MAE(OneView):
         # Attention does not mind the order, so the tokens stay shuffled and each is told its place.
         tokens = torch.cat([extra, seen + self.places[shown], self.blank + self.places[hidden]], 1)
         painted = self.paint(self.decoder(tokens)[:, -hidden.shape[1] :])
-        return painted.unflatten(2, (-1, 3)), shown, hidden
+        return painted.unflatten(2, (self.patch**2, -1)), shown, hidden
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor:
         painted, shown, hidden = outputs

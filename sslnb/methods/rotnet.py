@@ -16,7 +16,7 @@ from ..data.loading.batch import Batch
 from .base import Task
 from .views import OneView
 
-# %% ../../nbs/lib/methods/rotnet.ipynb #99a2d858
+# %% ../../nbs/lib/methods/rotnet.ipynb #2d55be9d
 class RotNet(OneView):
     min_crop = 0.6
 
@@ -25,6 +25,12 @@ class RotNet(OneView):
         return {"optimizer": "sgd", "base_lr": 0.1, "weight_decay": 5e-4 if task.is_small else 1e-4}
 
     def build(self) -> None:
+        height, width = self.trunk.preprocessing.shape
+        if height != width:
+            raise ValueError(
+                f"RotNet turns its views, and the shape of a {height}×{width} one would give the turn away. "
+                "Use a square image_size, or another method."
+            )
         self.head = nn.Linear(self.trunk.dim, 4)
 
     def forward(self, batch: Batch) -> Tensor:

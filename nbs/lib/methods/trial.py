@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sslnb.data.loading.batch import Batch, TrainSampler
 from sslnb.data.loading.loader import TrainLoader
+from sslnb.data.preprocessing import Preprocessing
 from sslnb.data.sources import open_images, sample_folder
 from sslnb.methods.base import Method, Task
 from sslnb.models.build import build_trunk
@@ -39,7 +40,7 @@ def tiny_fit(method: type[Method], steps: int = 60, trunk: Any = None, **args: A
         torch.default_generator.manual_seed(0)
         trunk = trunk or build_trunk("convnet", image_size=16, trunk_args=small)
         model = method(trunk, Task(16, len(images), 64, steps, images.classes, "quick"), **args)
-    loader = TrainLoader(images, model.views(), Settings(cache=False), World(), _MEAN, _STD)
+    loader = TrainLoader(images, model.views(), Settings(cache=False), World(), Preprocessing(16, _MEAN, _STD))
     optimiser, losses = torch.optim.AdamW(model.parameters(), 2e-3), []
     for batch in loader.batches(TrainSampler(len(images), 64, steps, World())):
         loss = model.loss(model(batch), batch)

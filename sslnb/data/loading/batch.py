@@ -19,14 +19,14 @@ from ...runtime.collectives import gather, sum_rows
 from ...runtime.device import device_of
 from ...runtime.ranks import World
 
-# %% ../../../nbs/lib/data/loading/batch.ipynb #447bb92b
+# %% ../../../nbs/lib/data/loading/batch.ipynb #76f018f9
 @dataclass(frozen=True)
 class View:
     "A random resized crop, then flip, colour jitter, grey, blur and solarisation, each with its own probability."
 
-    size: int
+    size: int  # its height; the width follows from the proportions of the model's input
     scale: tuple[float, float] = (0.08, 1.0)  # the crop's share of the image's area
-    ratio: tuple[float, float] = (3 / 4, 4 / 3)  # its width over its height
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)  # its width over its height, as a multiple of the view's
     flip: float = 0.5
     jitter: float = 0.8
     strengths: tuple[float, float, float, float] = (0.4, 0.4, 0.4, 0.1)  # brightness, contrast, saturation, hue
@@ -39,11 +39,15 @@ class View:
         if not 0 < self.scale[0] <= self.scale[1] <= 1:
             raise ValueError(f"A crop's scale is a share of the area, but this one runs over {self.scale}.")
 
-# %% ../../../nbs/lib/data/loading/batch.ipynb #7a70dad2
+    def shape(self, model: tuple[int, int]) -> tuple[int, int]:
+        "The view's height and width, for a model whose input has the shape `model`."
+        return self.size, max(1, round(self.size * model[1] / model[0]))
+
+# %% ../../../nbs/lib/data/loading/batch.ipynb #012a03df
 class Stream(IntEnum):
     "Independent uses of randomness."
 
-    ORDER, CROP, COLOUR, METHOD, TRANSFORM, SUBSTITUTE, TORCH, DROPOUT = range(8)
+    ORDER, CROP, COLOUR, METHOD, TRANSFORM, SUBSTITUTE, TORCH, DROPOUT, BANDS = range(9)
 
 
 @dataclass(frozen=True)
@@ -96,12 +100,12 @@ def exactly_once(rows: slice, batch_size: int) -> list[range]:
     "`rows`, such as a rank's share of a data set, in batches."
     return [range(start, min(start + batch_size, rows.stop)) for start in range(rows.start, rows.stop, batch_size)]
 
-# %% ../../../nbs/lib/data/loading/batch.ipynb #743e1df8
+# %% ../../../nbs/lib/data/loading/batch.ipynb #04948c68
 @dataclass
 class Batch:
     "This rank's images for one pass."
 
-    views: list[Tensor]  # one for each of the method's views: normalised, (n, 3, size, size)
+    views: list[Tensor]  # one for each of the method's views: normalised, (n, channels, height, width)
     labels: Tensor  # (n,), -1 where there is none
     indices: Tensor  # (n,), into the data set
     draw: Draw

@@ -21,7 +21,7 @@ from ..decoding.decoder import UnreadableImage
 from ..images import Images, require_mostly_readable
 from ...files import atomic_write, cache_folder, read_record, write_record
 
-# %% ../../../nbs/lib/data/loading/cache.ipynb #f708f303
+# %% ../../../nbs/lib/data/loading/cache.ipynb #c2e41592
 log = logging.getLogger("sslnb")
 _CHUNK = 512
 
@@ -34,8 +34,8 @@ class Decoded:
         self.skipped: dict[str, str] = {}
 
     def read(self, index: int) -> np.ndarray:
-        "uint8 H×W×3, or `UnreadableImage`."
-        return self.images.read(index, self.side)
+        "H×W×C in the files' own type, or `UnreadableImage`."
+        return self.images.load(index, self.side)
 
     def get(self, index: int) -> np.ndarray | None:
         "The same, with None for an unreadable image."
@@ -48,10 +48,10 @@ class Decoded:
     def estimate_bytes(self) -> int:
         "About how much all of them take, from a sample."
         rows = np.random.default_rng(0).permutation(len(self.images))[:24]
-        sizes = [pixels.size for row in rows if (pixels := self.get(row)) is not None]
+        sizes = [pixels.nbytes for row in rows if (pixels := self.get(row)) is not None]
         return int(np.mean(sizes or [0]) * len(self.images))
 
-# %% ../../../nbs/lib/data/loading/cache.ipynb #aeca58b6
+# %% ../../../nbs/lib/data/loading/cache.ipynb #432dfc1c
 def cache_root() -> Path:
     "Where the cache is: $SSLNB_CACHE, or the user's cache folder."
     return cache_folder("decoded")
@@ -62,21 +62,21 @@ class Cached(Decoded):
 
     def __init__(self, images: Images, side: int | None, folder: Path) -> None:
         super().__init__(images, side)
-        self.folder, parts = folder, []
+        self.folder, self.dtype, parts = folder, np.dtype(images.bands.dtype), []
         for chunk in range(_count_chunks(images)):
             shapes = np.array(read_record(folder / f"{chunk}.json", "cache")["shapes"])
-            sizes = 3 * shapes.prod(1)
+            sizes = self.dtype.itemsize * shapes.prod(1)
             parts.append(np.column_stack([np.full(len(sizes), chunk), sizes.cumsum() - sizes, shapes]))
-        self.index = np.concatenate(parts)  # chunk, offset, height, width
+        self.index = np.concatenate(parts)  # chunk, offset, height, width, channels
         for row in np.flatnonzero(self.index[:, 2] == 0).tolist():
             self.get(row)  # what could not be read then is tried again: the fault may have passed
 
     def read(self, index: int) -> np.ndarray:
-        chunk, offset, height, width = self.index[index].tolist()
-        pixels = np.empty((height, width, 3), np.uint8)
+        chunk, offset, *shape = self.index[index].tolist()
+        pixels = np.empty(shape, self.dtype)
         with suppress(OSError), open(f"{self.folder}/{chunk}.u8", "rb", buffering=0) as file:  # noqa: PTH123
             file.seek(offset)
-            if height and file.readinto(pixels.data) == pixels.size:
+            if pixels.size and file.readinto(pixels.data) == pixels.nbytes:
                 return pixels
         return super().read(index)  # unreadable, or the cache was cleared under us
 
@@ -91,7 +91,7 @@ def _write_chunk(source: Decoded, folder: Path, chunk: int, pool: ThreadPoolExec
     with atomic_write(folder / f"{chunk}.u8") as file:
         for batch in pool.map(lambda batch: [source.get(row) for row in batch], batches):
             for pixels in batch:
-                shapes.append((0, 0) if pixels is None else pixels.shape[:2])
+                shapes.append((0, 0, 0) if pixels is None else pixels.shape)
                 file.write(b"" if pixels is None else pixels.data)
     write_record(folder / f"{chunk}.json", "cache", {"shapes": shapes})
 
@@ -107,7 +107,7 @@ def _fill(source: Decoded, folder: Path, threads: int, on_progress: Callable[[fl
                         if not (folder / f"{chunk}.json").exists():
                             _write_chunk(source, folder, chunk, pool)
 
-# %% ../../../nbs/lib/data/loading/cache.ipynb #527288fc
+# %% ../../../nbs/lib/data/loading/cache.ipynb #226b1df8
 def list_cache() -> list[dict[str, Any]]:
     "Each entry's `path`, `source`, `images`, `side`, `bytes` and `last_used` time, least recently used first."
     entries = []
@@ -143,7 +143,8 @@ def cached(source: Decoded, threads: int = 1, on_progress: Callable[[float], obj
     images, side = source.images, source.side
     if images.cache_key is None:
         return source
-    folder = cache_root() / f"{images.cache_key}-{side}-{_CHUNK}"
+    # Entries without a type in their name hold 8-bit RGB. They are never opened, and make way in time.
+    folder = cache_root() / f"{images.cache_key}-{side}-{_CHUNK}-{images.bands.dtype}"
     try:
         cache_root().mkdir(mode=0o700, parents=True, exist_ok=True)  # the images may be private
         is_complete = len(list(folder.glob("[0-9]*.json"))) == _count_chunks(images)

@@ -6,8 +6,9 @@
 __all__ = ['log', 'KNN_K', 'spread', 'name_collapse', 'choose_images', 'Encoded', 'log_accuracy', 'Evaluation', 'probe_gradient',
            'OnlineProbe']
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #2e25311c
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #e1e1d180
 import logging
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from copy import deepcopy
@@ -26,6 +27,7 @@ from ...data.loading.batch import TrainSampler, View, exactly_once
 from ...data.loading.cache import Decoded, cached
 from ...data.loading.crops import labels_of
 from ...data.loading.loader import TrainLoader
+from ...data.loading.normaliser import pixel_bytes
 from ...extraction.inference import PlainBatch, infer, plain_batches
 from ...runtime.collectives import batch_norms
 from ..callback import Callback
@@ -52,7 +54,7 @@ def name_collapse(effective_rank: float, spread: float, most: int) -> str | None
         return f"the features use only {effective_rank:.1f} of {most} directions"
     return None
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #360795e9
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #6f882f23
 def choose_images(plan: Plan) -> tuple[Images, Images | None]:
     "The images to evaluate on, and those that vote for their classes, if there are labels."
     images, limit, rng = plan.images, plan.settings.eval_limit, np.random.default_rng(0)
@@ -93,7 +95,8 @@ class _Encoder:
         batches: Iterable[PlainBatch] = self.kept or plain_batches(
             self._source(trainer), exactly_once(share, size), trunk.preprocessing, trainer.settings, world
         )
-        if not self.kept and 3 * trunk.preprocessing.size**2 * (share.stop - share.start) <= _KEPT_BYTES:
+        image_bytes = pixel_bytes(self.images) * math.prod(trunk.preprocessing.shape)
+        if not self.kept and image_bytes * (share.stop - share.start) <= _KEPT_BYTES:
             batches = self.kept = list(batches)
         features, rows = [np.zeros((0, trunk.dim), np.float32)], [np.zeros(0, np.int64)]
         for batch, arrays in infer(
@@ -115,7 +118,7 @@ def log_accuracy(trainer: Trainer, prefix: str, scores: torch.Tensor) -> None:
         top1, top5 = count_hits(scores, np.arange(scores.shape[1]), labels) / count
         trainer.log(**{f"{prefix}top1": top1, f"{prefix}top5": top5})
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #f0da9758
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #98e06367
 _ADAPTING_IMAGES = 512
 
 
@@ -132,7 +135,7 @@ def _plain_loader(trainer: Trainer, images: Images) -> TrainLoader:
     prepared = trainer.method.trained_trunk.preprocessing
     whole = View(prepared.size, scale=(1, 1), ratio=(1, 1), flip=0, jitter=0, grey=0)
     settings = trainer.settings.model_copy(update={"cache": False, "workers": 0, "transform": None, "collate": None})
-    return TrainLoader(images, [whole], settings, trainer.world, prepared.mean, prepared.std)
+    return TrainLoader(images, [whole], settings, trainer.world, prepared)
 
 
 @contextmanager
@@ -156,7 +159,7 @@ def _statistics_adapted(trainer: Trainer) -> Iterator[None]:
             norm.momentum = momentum
             norm.load_state_dict(state)
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #32886b1e
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #baf66381
 class Evaluation(Callback):
     "Sets `trainer.evaluation` for the callbacks after it, and logs the metrics above."
 
@@ -215,8 +218,7 @@ class Evaluation(Callback):
         images = self.queries.subset(slice(max(size, _LOSS_IMAGES)))
         if self.loader is None:
             settings = trainer.settings.model_copy(update={"cache": False, "workers": 0})
-            prepared = method.trunk.preprocessing
-            self.loader = TrainLoader(images, method.views(), settings, world, prepared.mean, prepared.std)
+            self.loader = TrainLoader(images, method.views(), settings, world, method.trunk.preprocessing)
         with closing(self.loader.batches(TrainSampler(len(images), size, len(images) // size, world))) as batches:
             for batch in batches:
                 batch.progress = trainer.step / trainer.steps
