@@ -55,7 +55,7 @@ def draw_band_changes(uniform: np.ndarray, changes: Changes, view: View) -> Band
         sigma=changes.sigma,
     )
 
-# %% ../../../nbs/lib/data/loading/band_changes.ipynb #64f72f31
+# %% ../../../nbs/lib/data/loading/band_changes.ipynb #8c5233aa
 class BandChanger:
     "Changes and normalises views of `channels` bands and at most `most_pixels`, for a model with `preprocessing`."
 
@@ -65,8 +65,6 @@ class BandChanger:
         self.scaled = Normaliser(unnormalising(preprocessing, channels), device)
         # A grey image is changed once, and only then repeated for a model of more channels.
         self.mean, self.std = np.reshape([preprocessing.mean, preprocessing.std], (2, channels, -1)).mean(2)
-        ends = np.array(preprocessing.clip)[:, None]
-        self.ends = device.upload(((ends - self.mean) / self.std).astype(np.float32))
         self.repeat = None
         if channels < preprocessing.channels:
             scale = ((-self.mean[0] / self.std[0], (1 - self.mean[0]) / self.std[0]),)  # 0 and 1, once normalised
@@ -100,11 +98,10 @@ class BandChanger:
         gamma, factor, term, noise = plan["numbers"][:, :, None].repeat(1, 1, 1, width)
         if self.has_gamma:
             below = rows.clamp(max=0)
-            rows.clamp_(min=1e-12).log_().mul_(gamma).exp_().add_(below)
+            rows.clamp_(min=1e-12).log2_().mul_(gamma).exp2_().add_(below)
         torch.addcmul(term, rows, factor, out=rows)
         if self.noise is not None:
             windows = self.noise.unfold(0, rows[0].numel(), 1)
             rows.addcmul_(windows.index_select(0, plan["noise_start"]).view_as(rows), noise)
-        rows.clamp_(*self.ends.repeat(1, width))
         if self.repeat:
             self.repeat(x, out)

@@ -6,9 +6,9 @@
 __all__ = ['CROP_DRAWS', 'crop_boxes', 'cut', 'cut_batch', 'read_or_replace', 'labels_of', 'WorkerCutter', 'ResidentCutter',
            'may_be_resident', 'make_resident']
 
-# %% ../../../nbs/lib/data/loading/crops.ipynb #9ad8d2a6
+# %% ../../../nbs/lib/data/loading/crops.ipynb #cb0751a9
 from collections.abc import Callable, Sequence
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,8 @@ from torch.utils.data import default_collate
 from ..images import Images, require_mostly_readable
 from .batch import Draw, Stream, View
 from .cache import Decoded
-from .fitting import LONG, Shape, as_floats, elongation, is_kept_whole, padded, resized, within
-from .normaliser import scale_ends
+from .fitting import LONG, elongation, is_kept_whole, padded, within
+from .resizing import Shape, as_floats, resample, resized, triangles
 from .transforms import OwnViews
 from ..preprocessing import Preprocessing
 from ...runtime.device import Device
@@ -172,7 +172,7 @@ class WorkerCutter:
                 views.append(cut(pixels, box, shape))
         return [torch.from_numpy(view) for view in views]
 
-# %% ../../../nbs/lib/data/loading/crops.ipynb #2d4e1c35
+# %% ../../../nbs/lib/data/loading/crops.ipynb #3fd70459
 _RESIDENT_BYTES, _RESIDENT_SIDE = 2**30, 128
 
 
@@ -193,34 +193,40 @@ class ResidentCutter:
         self.runs = [list(run) for _, run in runs]
         shapes = np.array([pixels.shape for _, pixels in found])
         self.shapes, (height, width, channels) = shapes[:, :2], shapes.max(0)
-        planes = np.zeros((len(found), channels, height, width), images.bands.dtype)
-        for slot, (_, pixels) in zip(planes, found, strict=True):
-            slot[:, : pixels.shape[0], : pixels.shape[1]] = pixels.transpose(2, 0, 1)
-        self.dtype, self.offset = getattr(torch, images.bands.dtype), None
-        if planes.dtype == np.uint16:
-            planes = planes.view(np.int16)
-        if preprocessing.scale:
-            low, _ = scale_ends(preprocessing.scale[:channels], channels)
-            self.offset = device.upload(low.astype(np.float32)[:, None, None])
+        self.is_picture, self.dtype = images.bands.is_picture, getattr(torch, images.bands.dtype)
+        if self.is_picture:  # as planes, for `cut_batch`
+            kept = np.zeros((len(found), channels, height, width), np.uint8)
+            slots = kept.transpose(0, 2, 3, 1)
+        else:
+            kept = slots = np.zeros((len(found), height, width, channels), images.bands.dtype)
+        for slot, (_, pixels) in zip(slots, found, strict=True):
+            slot[: pixels.shape[0], : pixels.shape[1]] = pixels
+        if kept.dtype == np.uint16:
+            kept = kept.view(np.int16)
         indices = np.array([index for index, _ in found])
         self.pixels, self.labels, self.indices = (
-            torch.from_numpy(values).to(device.where) for values in (planes, labels_of(images)[indices], indices)
+            torch.from_numpy(values).to(device.where) for values in (kept, labels_of(images)[indices], indices)
         )
+
+    def _arrays(self, boxes: np.ndarray, shape: Shape) -> list[np.ndarray]:
+        "What the device needs to cut `boxes` (n, 4)."
+        top, left, height, width = boxes.T
+        return [boxes] if self.is_picture else [*triangles(top, height, shape[0]), *triangles(left, width, shape[1])]
 
     def __call__(self, draw: Draw) -> dict[str, Any]:
         uniform = draw.uniform(Stream.CROP, len(self.views), CROP_DRAWS)
         boxes = crop_boxes(uniform, self.shapes[draw.indices], self.views, self.preprocessing).swapaxes(0, 1)
-        rows, every_box = self.device.upload_together([draw.indices, boxes])
+        shapes = [self.views[run[0]].shape(self.preprocessing.shape) for run in self.runs]
+        by_run = [self._arrays(boxes[run].reshape(-1, 4), shape) for run, shape in zip(self.runs, shapes, strict=True)]
+        tensors = iter(self.device.upload_together([draw.indices, *chain.from_iterable(by_run)]))
+        rows = next(tensors)
         images, views = as_floats(self.pixels.index_select(0, rows).view(self.dtype)), []
-        if self.offset is not None:
-            images -= self.offset
-        for run in self.runs:
+        for run, shape, arrays in zip(self.runs, shapes, by_run, strict=True):
             repeated = images if len(run) == 1 else images.repeat(len(run), 1, 1, 1)
-            shape = self.views[run[0]].shape(self.preprocessing.shape)
-            crops = cut_batch(repeated, every_box[run[0] : run[-1] + 1].flatten(0, 1), shape)
-            if self.offset is not None:
-                crops += self.offset
-            views.append(crops.permute(0, 2, 3, 1))
+            if self.is_picture:
+                views.append(cut_batch(repeated, next(tensors), shape).permute(0, 2, 3, 1))
+            else:
+                views.append(resample(repeated, *islice(tensors, len(arrays))))
         return {"views": views, "label": self.labels[rows], "index": self.indices[rows], "draw": draw, "skipped": {}}
 
 

@@ -17,7 +17,7 @@ from ..preprocessing import Preprocessing
 from ...messages import counted
 from ...runtime.device import Device
 
-# %% ../../../nbs/lib/data/loading/normaliser.ipynb #ac795eaa
+# %% ../../../nbs/lib/data/loading/normaliser.ipynb #9d2e8b8e
 def scale_ends(scale: object, channels: int) -> tuple[np.ndarray, np.ndarray]:
     "The value that becomes 0 in each of `channels`, and how much higher the one is that becomes 1."
     low, high = np.broadcast_to(np.array(scale or (0, 255), np.float64), (channels, 2)).T
@@ -31,7 +31,7 @@ def unnormalising(preprocessing: Preprocessing, channels: int) -> Preprocessing:
 
 
 class Normaliser:
-    "Turns pixels (n, channels, H, W) on `device`, in the file's values, into what a model takes: fp32 and channels last."
+    "Turns a file's values (n, channels, H, W) on `device` into what a model takes: fp32 and channels last."
 
     def __init__(self, preprocessing: Preprocessing, device: Device) -> None:
         self.preprocessing, self.device = preprocessing, device

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['OwnViews']
 
-# %% ../../../nbs/lib/data/loading/transforms.ipynb #de14213f
+# %% ../../../nbs/lib/data/loading/transforms.ipynb #c345651c
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +17,8 @@ from torch import Tensor
 from ..decoding.decoder import to_rgb
 from ..decoding.pixels import find_normalize, tensor_values, unnormalised
 from ..images import Images
-from .fitting import in_type
 from .normaliser import scale_ends
+from .resizing import in_type
 from ...messages import counted
 from ...runtime.seeding import seed_generators
 
