@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'open_data', 'evaluated_on', 'can_vote', 'labelled', 'Plan', 'Planner', 'make_plan']
 
-# %% ../../nbs/lib/training/plan.ipynb #3afd5dcc
+# %% ../../nbs/lib/training/plan.ipynb #446cd61d
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -16,8 +16,9 @@ import numpy as np
 from ..data.images import Images
 from ..data.loading.batch import TrainSampler
 from ..data.loading.cache import Decoded
-from ..data.loading.crops import OwnViews, read_or_replace
+from ..data.loading.crops import read_or_replace
 from ..data.loading.loader import TrainLoader
+from ..data.loading.transforms import OwnViews
 from ..data.sources import limited, open_apart, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
 from ..identity.code import is_reference, name_of, resolve
@@ -138,11 +139,11 @@ def _kept_args(method: type[Method], task: Task, stored: Mapping[str, Any]) -> d
     changed = {name: value for name, value in stored.items() if usual.get(name, value) != value}
     return {name: value for name, value in changed.items() if not _names_code(value)}
 
-# %% ../../nbs/lib/training/plan.ipynb #caadb375
+# %% ../../nbs/lib/training/plan.ipynb #95caf6d6
 def _size_after(transform: Any, images: Images) -> int:
     "The side of a user's views. Features are later extracted at the size that the model was trained on."
     with generators_kept():
-        return min(OwnViews(transform)(read_or_replace(Decoded(images), 0)[1], seed=0)[0].shape[:2])
+        return min(OwnViews(transform, images)(read_or_replace(Decoded(images), 0)[1], seed=0)[0].shape[:2])
 
 
 def _build(
@@ -186,7 +187,7 @@ def _build(
     chosen["image_size"] = chosen["image_size"] or task.image_size
     return method, settled(asked, chosen | settle_optimiser(asked, method, batch_size, kept))
 
-# %% ../../nbs/lib/training/plan.ipynb #f112d609
+# %% ../../nbs/lib/training/plan.ipynb #60593c69
 @dataclass
 class Plan:
     "All that the ranks need. `record` is the part that `run.json` keeps."
@@ -212,7 +213,7 @@ class Plan:
         "One rank's loader of training batches. Making it fills the cache."
         prepared, views = self.method.trunk.preprocessing, self.method.views()
         passes = self.steps * self.settings.batch_size / len(self.images)
-        return TrainLoader(self.images, views, self.settings, world, prepared.mean, prepared.std, passes, on_progress)
+        return TrainLoader(self.images, views, self.settings, world, prepared, passes, on_progress)
 
     def sampler(self, world: World, start: int = 0) -> TrainSampler:
         "One rank's draws from step `start` to the end."
