@@ -61,7 +61,9 @@ def compare(name, folder, views, transform, batch_size, seconds):
     ours = {
         "finished": TrainLoader(images, views, Settings(workers=0), world, passes=100).batches(sampler),
         "finished, no cache": TrainLoader(images, views, Settings(workers=0, cache=False), world).batches(sampler),
-        "host's share, no cache": map(WorkerCutter(Decoded(images, 2 * views[0].size), views, Preprocessing(views[0].size)), sampler),
+        "host's share, no cache": map(
+            WorkerCutter(Decoded(images, 2 * views[0].size), views, Preprocessing(views[0].size)), sampler
+        ),
     }
     if views[0].size <= 64:  # such a set sits on the device, with or without a cache, and the host has no share
         ours = {"finished": ours["finished"]}

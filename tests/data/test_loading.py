@@ -83,7 +83,9 @@ def test_changes_are_drawn_as_the_view_says():
 def test_any_crop_is_inside_its_image_and_matches_torchvision(height, width, size, seed):
     rng = np.random.default_rng(seed)
     image = rng.integers(256, size=(height, width, 3), dtype=np.uint8)
-    box = crop_boxes(rng.random((1, 1, CROP_DRAWS)), np.array([[height, width]]), [View(size)], Preprocessing(size))[0, 0].tolist()
+    box = crop_boxes(rng.random((1, 1, CROP_DRAWS)), np.array([[height, width]]), [View(size)], Preprocessing(size))[
+        0, 0
+    ].tolist()
     assert 0 <= box[0] < box[0] + box[2] <= height and 0 <= box[1] < box[1] + box[3] <= width
     planes = torch.from_numpy(image).permute(2, 0, 1).float()
     expected = tv.resized_crop(planes, *box, [size, size], antialias=True)
@@ -93,7 +95,9 @@ def test_any_crop_is_inside_its_image_and_matches_torchvision(height, width, siz
 
 def test_shrinking_a_checkerboard_gives_grey():
     board = (np.indices((99, 99)).sum(0) % 2 * 255).astype(np.uint8)[..., None].repeat(3, 2)
-    on_device = cut_batch(torch.from_numpy(board).permute(2, 0, 1)[None].float(), torch.tensor([[0, 0, 99, 99]]), (11, 11))
+    on_device = cut_batch(
+        torch.from_numpy(board).permute(2, 0, 1)[None].float(), torch.tensor([[0, 0, 99, 99]]), (11, 11)
+    )
     assert np.abs(cut(board, (0, 0, 99, 99), (11, 11)) - 127.5).max() < 3 and (on_device - 127.5).abs().max() < 3
 
 

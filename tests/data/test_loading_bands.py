@@ -270,9 +270,13 @@ def test_strips_that_differ_outside_the_centre_differ_unless_cropped(tmp_path):
 def test_each_fit_is_timms_or_pillows(found, shape):
     from timm.data import create_transform
 
-    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 9, 3), dtype=np.uint8)).resize(found[::-1])
+    picture = Image.fromarray(np.random.default_rng(0).integers(256, size=(9, 9, 3), dtype=np.uint8)).resize(
+        found[::-1]
+    )
     how = Preprocessing(shape[0], width=shape[1])
-    crop, squash, pad, auto = (fitted(np.array(picture), replace(how, fit=fit)) for fit in ("crop", "squash", "pad", "auto"))
+    crop, squash, pad, auto = (
+        fitted(np.array(picture), replace(how, fit=fit)) for fit in ("crop", "squash", "pad", "auto")
+    )
     timms = create_transform((3, *shape), crop_pct=0.875, normalize=False)(picture).permute(1, 2, 0).numpy()
     assert np.abs(crop - timms.astype(int)).max() <= 2
     assert np.abs(squash - np.array(picture.resize(shape[::-1], Image.Resampling.BILINEAR), int)).max() <= 1

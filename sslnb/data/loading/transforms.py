@@ -22,7 +22,7 @@ from .resizing import in_type
 from ...messages import counted
 from ...runtime.seeding import seed_generators
 
-# %% ../../../nbs/lib/data/loading/transforms.ipynb #b741202c
+# %% ../../../nbs/lib/data/loading/transforms.ipynb #04a21cd0
 def _require_within(view: np.ndarray, lowest: float, highest: float) -> None:
     if view.min() < lowest or view.max() > highest:
         raise ValueError(
@@ -86,6 +86,8 @@ class OwnViews:
                 f"ordinary pictures: it gets floats with {counted(given.shape[2], 'channel')}, and must return such. "
                 "Leave out any step that makes a PIL image, 8 bits or other channels."
             )
+        if self.takes_keywords and self.normalize is not None:  # its mean and std are shares of this, even for floats
+            view = view * self.normalize.max_pixel_value
         lowest, highest = min(0, float(given.min())), max(1, float(given.max()))
         _require_within(view, 2 * lowest - highest, 2 * highest - lowest)
         return in_type(np.ascontiguousarray(view * self.span + self.low, np.float32), dtype)
