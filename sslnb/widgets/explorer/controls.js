@@ -34,6 +34,18 @@ function pager(what, { page, pages }, turn) {
   );
 }
 
+/** The bands that are shown as red, green and blue. Without a second there is no third, and the first is grey. */
+function bandMenus({ names, shown }, choose) {
+  const options = names.map((name, band) => [band, name]);
+  const menus = ["First band", "Second band", "Third band"].map((label, place) =>
+    menu(label, place ? [[null, "–"], ...options] : options, shown[place] ?? null, (band) =>
+      choose(band == null ? shown.slice(0, place) : [...shown.slice(0, place), band, ...shown.slice(place + 1)]),
+    ),
+  );
+  menus[2].disabled = shown.length < 2;
+  return h(`span.joined.bands.of${shown.length}`, null, h("label", null, "Bands"), menus);
+}
+
 /** Fill a bar again, and give the keyboard back to the control that had it. */
 function refill(bar, ...children) {
   const label = bar.contains(document.activeElement) && document.activeElement.getAttribute("aria-label");

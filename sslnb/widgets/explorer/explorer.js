@@ -24,7 +24,7 @@ function render({ model, el }) {
   root.ondragover = (event) => event.preventDefault();
   root.ondrop = (event) => (event.preventDefault(), event.stopPropagation(), search(event.dataTransfer.files[0]));
 
-  function drawHeader({ title, k, key, clusterings, undo, folder, hasFeatures, hasLabels }) {
+  function drawHeader({ title, k, key, clusterings, undo, folder, hasFeatures, hasLabels, bands }) {
     const cluster = () => act("cluster", Math.round(kBox.value));
     const kBox = h("input", {
       type: "number",
@@ -35,13 +35,14 @@ function render({ model, el }) {
     });
     const upload = h("input", {
       type: "file",
-      accept: "image/*",
+      accept: !bands && "image/*",
       hidden: true,
       onchange: () => (search(upload.files[0]), (upload.value = "")),
     });
     refill(
       header,
       h("b.title.grow", null, title),
+      bands?.names.length > 1 && bandMenus(bands, (chosen) => act("bands", chosen)),
       clusterings.length > 1 && menu("Clustering", clusterings, key, (chosen) => act("_switch", chosen)),
       hasFeatures && h("span.joined", null, h("label", null, "k"), kBox, button("Cluster", cluster)),
       hasFeatures && [
