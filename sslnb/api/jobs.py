@@ -26,7 +26,7 @@ from ..runtime.launcher import spans_callers
 from ..settings import Compute, Lower, PathText, Settings, Source, validate
 from ..training.plan import open_data, storable
 
-# %% ../../nbs/lib/api/jobs.ipynb #530d4bb7
+# %% ../../nbs/lib/api/jobs.ipynb #808be106
 class Job(Extraction):
     model: Source = None
     "A run's folder, a timm name, an exported trunk or an import path. Default: a short run, trained here on data."
@@ -87,7 +87,7 @@ class ExtractJob(Job, FeatureExtraction, PredictionExtraction):
     @model_validator(mode="after")
     def _all_are_used(self) -> Self:
         if self.kind != "features":
-            self._refuse_given(["layers", "weights", "per_image"], f"on {self.kind}")
+            self._refuse_given(["layers", "weights", "per_image", "per_channel"], f"on {self.kind}")
         if self.kind != "predictions":
             self._refuse_given(["top_k"], f"on {self.kind}")
         return self
@@ -103,7 +103,7 @@ def training_images(settings: dict[str, Any]) -> Images:
     "The images that `train(**settings)` learns from."
     return open_data(validate(Settings, settings)).images
 
-# %% ../../nbs/lib/api/jobs.ipynb #06343186
+# %% ../../nbs/lib/api/jobs.ipynb #4c61d6b6
 class ClusterJob(Job, FeatureExtraction):
     split: str | None = None  # type: ignore[assignment]
     "train, val, test or all. Default: the training split, or everything if there are no splits."
@@ -121,7 +121,9 @@ class ClusterJob(Job, FeatureExtraction):
     @model_validator(mode="after")
     def _all_are_used(self) -> Self:
         if self.by == "prototypes":
-            self._refuse_given(["features", "k", "pca", "layers", "weights", "per_image"], "on prototypes")
+            self._refuse_given(
+                ["features", "k", "pca", "layers", "weights", "per_image", "per_channel"], "on prototypes"
+            )
         if self.features:
             self._refuse_given(
                 ["model", "data", "data_args", "split", "limit", "weights", "image_size"], "on stored features"

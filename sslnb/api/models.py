@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_trunk', 'load_model', 'Export', 'export_trunk']
 
-# %% ../../nbs/lib/api/models.ipynb #40c02726
+# %% ../../nbs/lib/api/models.ipynb #256e686c
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..data.preprocessing import PerChannel, Preprocessing
+from ..data.preprocessing import Fit, PerChannel, Preprocessing, Size
 from ..data.sources.detection import missing
 from ..identity.code import is_given, is_reference, recall, resolve, short_name
 from ..interop.checkpoints import STEM_MARK, Weights, find_trunk
@@ -53,7 +53,7 @@ def _is_stored(trunk: object) -> bool:
         raise ValueError(f"{trunk!r} names both a trunk and a run folder here. Write './{trunk}' for the run.")
     return False
 
-# %% ../../nbs/lib/api/models.ipynb #3daa758e
+# %% ../../nbs/lib/api/models.ipynb #674fd1f7
 def _open_stored(source: object, checkpoint: int | str, trust: bool) -> tuple[Trunk, Weights]:
     "The trunk that a run or an exported file describes, still with random weights, and the weights that it stores."
     stored = read_weights(source, checkpoint)
@@ -61,9 +61,7 @@ def _open_stored(source: object, checkpoint: int | str, trust: bool) -> tuple[Tr
         raise ValueError(
             f"{stored.name} does not say which network it is for. Name it: load_trunk('resnet50', weights=...)."
         )
-    trunk = trunk_from_spec(stored.spec, trust, stored.name)
-    trunk.value_range = stored.value_range
-    return trunk, stored
+    return trunk_from_spec(stored.spec, trust, stored.name), stored
 
 
 def _redraw(trunk: Trunk) -> None:
@@ -80,12 +78,14 @@ def load_trunk(
     *,
     checkpoint: int | str = "last",
     stem: str = "auto",
-    image_size: int | None = None,
+    image_size: Size | None = None,
     norm: str = "batch",
     trunk_args: Mapping[str, Any] | None = None,
     mean: PerChannel = None,
     std: PerChannel = None,
     crop_fraction: float | None = None,
+    fit: Fit | None = None,
+    channels: int | None = None,
     seed: int = 0,
     trust: bool = False,
 ) -> Trunk:
@@ -93,7 +93,7 @@ def load_trunk(
 
     `weights` is "pretrained" (timm's, or the trunk's own), None (random), a file, a URL or a run.
     `checkpoint` is a run's `last`, `best` or step. `trust` allows the code that a run or a file names as its trunk
-    to be imported and run. The other settings are as in `train`.
+    to be imported and run. `channels` is for a network with random weights. The other settings are as in `train`.
     """
     trunk = getattr(trunk, "trained_trunk", trunk)  # of what `load_model` returns
     keeps_own = isinstance(weights, str) and weights == "pretrained"
@@ -111,13 +111,14 @@ def load_trunk(
             needs_redrawing = weights is None and isinstance(source, torch.nn.Module | list | tuple | Mapping)
             if keeps_own and not isinstance(source, str):
                 weights = None  # with which a module keeps its own
-        built = build_trunk(trunk, weights=weights, stem=stem, image_size=image_size, norm=norm, trunk_args=trunk_args)
+        options: dict[str, Any] = {"stem": stem, "image_size": image_size, "norm": norm, "trunk_args": trunk_args}
+        built = build_trunk(trunk, weights=weights, channels=channels, **options)
         if needs_redrawing:
             _redraw(built)
-    built.preprocessing = built.preprocessing.overruled(mean, std, crop_fraction)
+    built.preprocessing = built.preprocessing.overruled(mean, std, crop_fraction, fit)
     return built.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #c3098fcc
+# %% ../../nbs/lib/api/models.ipynb #a737c344
 def _method_args(method: type[Method], task: Task, stored: Mapping[str, Any], trust: bool, run: Path) -> dict[str, Any]:
     "The `stored` settings of `method` that are not its defaults, with the code that they name."
     usual, args = storable(check_args(method, task, {})), {}
@@ -154,17 +155,17 @@ def load_model(
     method_class = stored_method(settings["method"], trust, run.path) if method is None else find_method(method)
     stored = {name: value for name, value in settings["method_args"].items() if name not in given}
     args = _method_args(method_class, task, stored, trust, run.path) | given
+    weights = find_trunk(state, str(run.path))
     with generators_kept():
         if trunk is None:
-            built = trunk_from_spec(state["trunk_spec"], trust, str(run.path))
+            built = trunk_from_spec(weights.spec or {}, trust, str(run.path))
         else:
-            built = build_trunk(resolve(trunk), weights=find_trunk(state, str(run.path)))
-        built.value_range = state["value_range"]
+            built = build_trunk(resolve(trunk), weights=weights)
         model = method_class(built, task, **args)
     model.load_state_dict(state["model"])
     return model.eval()
 
-# %% ../../nbs/lib/api/models.ipynb #a45aaf72
+# %% ../../nbs/lib/api/models.ipynb #2b119ac1
 @dataclass(frozen=True, repr=False)
 class Export:
     "An exported trunk: its file, the `code` that loads it as `model`, and how to prepare images for it."
@@ -177,7 +178,7 @@ class Export:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"{self.code}\n# {self.preprocessing}"
+        return f"{self.code}\n# {self.preprocessing!r}"
 
 
 def _loading_code(trunk: Trunk, path: Path) -> str:
@@ -189,6 +190,8 @@ def _loading_code(trunk: Trunk, path: Path) -> str:
     if not is_timm_name(spec["trunk"]) or spec["norm"] != "batch" or hasattr(trunk.net, STEM_MARK):
         return f"import sslnb  # timm has no stock network like this one\nmodel = sslnb.load_trunk({file})"
     settings = {"num_classes": 0} | without_loading_args(spec["trunk"], spec["args"])
+    if spec.get("widened_from"):
+        settings["in_chans"] = trunk.preprocessing.channels
     args = ", ".join(f"{key}={value!r}" for key, value in settings.items())
     is_safetensors = path.suffix.lower() == ".safetensors"
     lines = ["import safetensors.torch, timm, torch" if is_safetensors else "import timm, torch"]
@@ -226,5 +229,5 @@ def export_trunk(
             f"{path} exists, and is not a trunk that sslnb exported. Choose another name, or add overwrite=True."
         )
     loaded = load_trunk(trunk, checkpoint=checkpoint, trust=trust)
-    write_weights(path, loaded.net.state_dict(), loaded.spec, loaded.value_range)
+    write_weights(path, loaded.net.state_dict(), loaded.spec)
     return Export(path, _loading_code(loaded, path), loaded.preprocessing)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours', 'prepare', 'show_attention', 'show_patches']
 
-# %% ../../nbs/lib/api/show.ipynb #e717508c
+# %% ../../nbs/lib/api/show.ipynb #3d257e07
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from .models import load_trunk
+from ..data.adapting import with_bands_for, with_trained_scale
 from ..data.decoding.decoder import UnreadableImage
 from ..data.loading.fitting import fitted
 from ..data.loading.normaliser import Normaliser
@@ -125,7 +126,7 @@ def show_neighbours(
     title = "Images (left) and their nearest neighbours, by cosine similarity"
     return features.pictures(images).grid(title, strips, across=k + 1)
 
-# %% ../../nbs/lib/api/show.ipynb #8fadcb71
+# %% ../../nbs/lib/api/show.ipynb #71575fa3
 def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Tensor]:
     "The middle of each image as `trunk` sees it: uint8 (n, size, size, 3), and normalised for the trunk."
     how = trunk.preprocessing
@@ -137,7 +138,7 @@ def _open(model: Any, data: Any, count: int, image_size: int | None, trust: bool
     "The trunk of `model`, and the readable ones among `count` images of `data`, as `prepare` gives them."
     trunk = load_trunk(model, image_size=image_size, trust=trust).cpu()
     images = open_images(sample_folder("photos") if data is None else data, "all", limit=count)
-    images, read = images.scaled_as_trained(trunk.value_range), []
+    images, read = with_trained_scale(with_bands_for(images, trunk.preprocessing), trunk.preprocessing), []
     images.check()
     for row in range(len(images)):
         with suppress(UnreadableImage):

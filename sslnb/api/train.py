@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'benchmark_data']
 
-# %% ../../nbs/lib/api/train.ipynb #d997abfa
+# %% ../../nbs/lib/api/train.ipynb #93da1c99
 import os
 import threading
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from ..data.preprocessing import describe_size
 from ..data.sources import brief
 from ..identity.code import short_name
 from ..messages import without_credentials
@@ -47,12 +48,12 @@ def _outcome_recorded(run: Run, holds_folder: bool) -> Iterator[None]:
         if not is_cancelled:
             raise
 
-# %% ../../nbs/lib/api/train.ipynb #0cdd58aa
+# %% ../../nbs/lib/api/train.ipynb #ed76b0ed
 def _announce(plan: Plan, run: Run, where: str, notes: list[str]) -> str:
     settings, stored = plan.settings, plan.record["settings"]
     trunk = short_name(stored["trunk"]) if isinstance(stored["trunk"], str) else "your blocks"
     text = (
-        f"Training on {where}.\n{short_name(stored['method'])} with {trunk} at {settings.image_size} px: "
+        f"Training on {where}.\n{short_name(stored['method'])} with {trunk} at {describe_size(settings.image_size)}: "
         f"{len(plan.images):,} images, {plan.steps:,} steps of {settings.batch_size}, in {os.path.relpath(run.path)}."
     )
     for note in filter(None, notes):

@@ -49,7 +49,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #7a3d990e
+# %% ../../nbs/lib/data/images.ipynb #99e30723
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -247,6 +247,16 @@ class Images(Tabular):
     def channels(self) -> int:
         "How many channels the images have."
         return self.bands.count
+
+    @property
+    def stored_channels(self) -> int:
+        "How many channels the files have, before any are picked."
+        return self._unscaled.stored.count
+
+    @property
+    def picks(self) -> tuple[int, ...] | None:
+        "Which of those have been picked. None if all are used, in their own order."
+        return self._picks
 
     @property
     def axes(self) -> str | None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['extract_rank']
 
-# %% ../../nbs/lib/extraction/rank.ipynb #2fe123ec
+# %% ../../nbs/lib/extraction/rank.ipynb #b83593e2
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.preprocessing import Preprocessing
 from .inference import Prepared, infer, plain_batches
 from .parts import MARKS, Parts, Piece, deal
 from .target import Target, conflicts
@@ -26,23 +27,23 @@ from ..runtime.seeding import generators_kept
 from ..runtime.signals import stop_requested
 from ..settings import Reading
 
-# %% ../../nbs/lib/extraction/rank.ipynb #9e281025
+# %% ../../nbs/lib/extraction/rank.ipynb #bbafa75e
 _CPU_PIXELS, _GPU_PIXELS = 8 * 224**2, 128 * 224**2
 _PART_BYTES, _PART_SECONDS = 8 << 20, 5
 
 
-def _batch_size(settings: Reading, side: int, world: World) -> int:
+def _batch_size(settings: Reading, prepared: Preprocessing, world: World) -> int:
     if settings.batch_size:
         return math.ceil(settings.batch_size / world.size)
     pixels = _GPU_PIXELS if world.device.is_gpu else _CPU_PIXELS
-    return min(1024, max(1, pixels // side**2))
+    return min(1024, max(1, pixels // math.prod(prepared.shape)))
 
 
 def _pieces(
     model: Prepared, target: Target, rows: np.ndarray, batches: Sequence[range], settings: Reading, world: World
 ) -> Iterator[tuple[range, Piece]]:
     "What comes of each of `batches`, which count through the `rows` of the target's images."
-    preprocessing = target.extractor.trunk.preprocessing
+    preprocessing = target.extractor.preprocessing
     images = target.images if len(rows) == len(target.images) else target.images.subset(rows)
     with closing(plain_batches(images, batches, preprocessing, settings, world)) as loaded:
         inferred = infer(model, loaded, preprocessing, world.device.at(settings.precision))
@@ -78,7 +79,7 @@ def _store(pieces: Iterator[tuple[range, Piece]], parts: Parts, on_rows: Callabl
         if held:
             parts.add(held, last)
 
-# %% ../../nbs/lib/extraction/rank.ipynb #584bba51
+# %% ../../nbs/lib/extraction/rank.ipynb #429c8eab
 def _by_first(world: World, action: Callable[[], Any]) -> Any:
     "What `action` returns or raises on rank 0, on every rank."
     value = failure = None
@@ -115,7 +116,7 @@ def _agree(targets: Sequence[Target], world: World, held: ExitStack) -> list[np.
 def extract_rank(targets: Sequence[Target], settings: Reading) -> bool:
     "Extract this rank's share of `targets`, which have one extractor. False if it was stopped before the end."
     world, extractor = current_world(), targets[0].extractor
-    batch_size = _batch_size(settings, extractor.trunk.preprocessing.size, world)
+    batch_size = _batch_size(settings, extractor.preprocessing, world)
     with ExitStack() as held:
         lacking = _agree(targets, world, held)
         shares = [deal(len(rows), batch_size, world) for rows in lacking]

@@ -13,7 +13,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from ..settings import Group, PathText, Reading, Source, validate
 
-# %% ../../nbs/lib/extraction/settings.ipynb #07986d98
+# %% ../../nbs/lib/extraction/settings.ipynb #f2636101
 def _listed(value: Any) -> Any:
     return [part.strip().strip("'\"") for part in value.strip("[]").split(",")] if isinstance(value, str) else value
 
@@ -48,6 +48,8 @@ class FeatureExtraction(Extraction):
     "Layers of the trunk, each with its pooling after a colon, or heads for the output of a run's head."
     weights: Source = "pretrained"
     "pretrained (timm's, or the model's own), random, a file, a URL or a run."
+    per_channel: bool = False
+    "Embed each band by itself, as a grey picture, and join the features."
     per_image: bool = False
     "Also write one .npy file for each image and layer, under per_image in out."
 

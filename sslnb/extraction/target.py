@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PER_IMAGE', 'describe_images', 'conflicts', 'Survey', 'Target']
 
-# %% ../../nbs/lib/extraction/target.ipynb #277f34d9
+# %% ../../nbs/lib/extraction/target.ipynb #30645035
 import json
 import re
 import shutil
@@ -28,30 +28,33 @@ from .extractors import Extractor
 from .parts import MARKS, Parts, Store, gather
 from ..files import read_record, write_record
 from ..identity import Difference, differences, digest
-from ..results.provenance import model_differences, model_key
+from ..results.provenance import SCALE_CLAIMS, model_differences, model_key
 from ..results.result import Result
 
-# %% ../../nbs/lib/extraction/target.ipynb #7aede941
-_SETTINGS, _PIXELS = ("layers", "precision", "top_k", "classes"), ("value_range", "decoder")
+# %% ../../nbs/lib/extraction/target.ipynb #a40db78a
+_SETTINGS = ("layers", "precision", "top_k", "classes")
 
 
 def describe_images(images: Images) -> dict[str, Any]:
     "The data's half of a `source`."
-    value_range = images.value_range and [float(value) for value in images.value_range]
-    pixels = {"value_range": value_range, "decoder": DECODER_VERSION if images.rows.is_plain else None}
+    is_as_usual = images.bands.is_picture and images.picks is None
+    decoder = digest(DECODER_VERSION, None if is_as_usual else images.reading)
+    pixels: dict[str, Any] = {"reading": images.reading, "decoder": decoder if images.rows.is_plain else None}
+    if images.stored_channels > 3 or images.picks is not None:  # Only files of one kind number their bands alike.
+        pixels["channels"] = {f"of {images.stored_channels}": list(images.bands.names)}
     return {"data": images.description, "images": len(images), "columns": own_columns(images.metadata), **pixels}
 
 
 def conflicts(earlier: dict[str, Any], source: dict[str, Any]) -> list[Difference]:
     "How the model or the settings of two sources differ."
     settings = ({name: each[name] for name in _SETTINGS if name in each} for each in (earlier, source))
-    found = [each for each in model_differences(earlier, source) if each.name != "value_range"]
+    found = [each for each in model_differences(earlier, source) if each.name not in SCALE_CLAIMS]
     return [*found, *differences(*settings)]
 
 
 def _gives_same_rows(earlier: dict[str, Any], source: dict[str, Any]) -> bool:
-    has_same_pixels = source["decoder"] and all(earlier.get(name) == source[name] for name in _PIXELS)
-    return bool(has_same_pixels) and not conflicts(earlier, source)
+    has_same_pixels = all(earlier.get(name) == source.get(name) for name in ("decoder", "preprocessing"))
+    return bool(source["decoder"]) and has_same_pixels and not conflicts(earlier, source)
 
 # %% ../../nbs/lib/extraction/target.ipynb #2747d176
 @dataclass

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from ..files import check_stamp
 
-# %% ../../nbs/lib/interop/checkpoints.ipynb #2bf5decd
+# %% ../../nbs/lib/interop/checkpoints.ipynb #b5d5801c
 _VISSL_LOSS, _VISSL_TEACHER = "classy_state_dict.loss", "momentum_teacher.trunk."
 _CONTAINERS = (
     _VISSL_LOSS,
@@ -42,7 +42,6 @@ class Weights:
     prefix: str = ""
     everything: dict[str, Tensor] = field(default_factory=dict)  # the whole container, heads and all
     spec: dict[str, Any] | None = None
-    value_range: tuple[float, float] | None = None
     trusted: bool = False  # whether the caller allows the code that `spec` names to be imported
 
 
@@ -64,8 +63,10 @@ def _own_weights(record: Mapping[str, Any], name: str) -> Weights:
     "The trunk in one of sslnb's own checkpoints or exports."
     if "kind" in record:
         record = check_stamp(record, "checkpoint", name)
-    value_range = tuple(record["value_range"]) if record.get("value_range") else None
-    return Weights(name, under(record["trunk"], "net."), spec=record["trunk_spec"], value_range=value_range)
+    spec = record["trunk_spec"]
+    if record.get("value_range"):  # an earlier sslnb's one scale for all channels
+        spec = spec | {"preprocessing": spec["preprocessing"] | {"scale": [record["value_range"]] * 3}}
+    return Weights(name, under(record["trunk"], "net."), spec=spec)
 
 
 def find_trunk(checkpoint: object, name: str) -> Weights:

@@ -25,7 +25,7 @@ from .classifiers import remove_classifier, remove_last_linear, unwrapped_copy
 from .heads import mlp
 from .layers import is_resnet, is_vit
 
-# %% ../../nbs/lib/models/architectures.ipynb #095c8eea
+# %% ../../nbs/lib/models/architectures.ipynb #aaadd002
 def _is_only_path(net: nn.Module, path: str) -> bool:
     "Whether the module at `path` is a link in a chain, rather than one of several branches that must agree in size."
     parent = path.rpartition(".")[0]
@@ -70,12 +70,12 @@ def shrink_stem(net: nn.Module, padding: int = 1) -> bool:
     return True
 
 
-def can_shrink_stem(net: nn.Module, size: int) -> bool:
-    "Whether `net` still runs on images of `size` with the small stem. Windows and position tables may not fit it."
+def can_shrink_stem(net: nn.Module, shape: Sequence[int]) -> bool:
+    "Whether `net` still runs on images of `shape` with the small stem. Windows and position tables may not fit it."
     trial = deepcopy(net).eval()
     try:
         with torch.no_grad():
-            return shrink_stem(trial) and trial(torch.zeros(2, 3, size, size)) is not None
+            return shrink_stem(trial) and trial(torch.zeros(2, *shape)) is not None
     except (RuntimeError, AssertionError):
         return False
 

@@ -5,17 +5,17 @@
 # %% auto #0
 __all__ = ['SMALL_IMAGE', 'checked_spec', 'stored_source', 'trunk_from_spec', 'build_trunk']
 
-# %% ../../nbs/lib/models/build.ipynb #5ed3e026
+# %% ../../nbs/lib/models/build.ipynb #fb994a36
 import json
 from collections.abc import Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..data.preprocessing import PerChannel, Preprocessing
+from ..data.preprocessing import Fit, PerChannel, Preprocessing, Size, as_shape
 from ..identity.code import is_reference, name_of, recall, resolve, short_name
 from ..interop.checkpoints import Weights, implied_args, stem_padding
 from ..messages import unknown
@@ -36,12 +36,13 @@ from sslnb.models.architectures import (
     timm_options,
     without_loading_args,
 )
+from .channels import Filling, input_channels, widen
 from .classifiers import refuse_probabilities
 from .layers import is_vit
-from .trunk import Trunk, trial_run
+from .trunk import Trunk, trial_run, trial_shape
 from .weights import check_shapeless_settings, load_into, needs_small_stem, read_weights
 
-# %% ../../nbs/lib/models/build.ipynb #8ee8b871
+# %% ../../nbs/lib/models/build.ipynb #e1e57a6a
 def _change_norm(net: nn.Module, norm: str, name: str) -> None:
     if norm == "batch" or replace_batch_norm(net, norm):
         return
@@ -50,12 +51,7 @@ def _change_norm(net: nn.Module, norm: str, name: str) -> None:
         raise ValueError(f"norm={norm!r} replaces batch norm, but {name} has none. Leave norm unset.")
 
 
-def _stored_preprocessing(spec: Mapping[str, Any], image_size: int | None) -> Preprocessing:
-    preprocessing = Preprocessing(**spec["preprocessing"])
-    return replace(preprocessing, size=image_size or preprocessing.size)
-
-
-def _rebuild(source: object, spec: Mapping[str, Any], image_size: int | None = None) -> Trunk:
+def _rebuild(source: object, spec: Mapping[str, Any], image_size: Size | None = None) -> Trunk:
     "The trunk of `spec`, whose name has been resolved to `source`."
     if is_timm_name(source):
         net = timm_net(str(source), spec["args"])
@@ -65,7 +61,11 @@ def _rebuild(source: object, spec: Mapping[str, Any], image_size: int | None = N
         shrink_stem(net, spec["stem_padding"])
     _change_norm(net, spec["norm"], spec["trunk"])
     architecture = {key: value for key, value in spec.items() if key != "preprocessing"}
-    return Trunk(net, _stored_preprocessing(spec, image_size), architecture)
+    preprocessing = Preprocessing(**spec["preprocessing"]).resized(image_size)
+    if before := spec.get("widened_from"):
+        channels, *shape = trial_shape(net, preprocessing)
+        widen(net, shape, before, channels, "random", spec["trunk"])
+    return Trunk(net, preprocessing, architecture)
 
 # %% ../../nbs/lib/models/build.ipynb #7d51f8a8
 def checked_spec(spec: Mapping[str, Any], file: str) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def trunk_from_spec(spec: Mapping[str, Any], trust: bool = False, file: str = "t
         reset_weights(trunk.net)
     return trunk
 
-# %% ../../nbs/lib/models/build.ipynb #09dce30e
+# %% ../../nbs/lib/models/build.ipynb #bb45a540
 @dataclass(frozen=True)
 class _Request:
     "The settings of a trunk. `source` is a name, or the module, blocks or factory that `name` stands for."
@@ -105,11 +105,16 @@ class _Request:
     args: dict[str, Any]
     stem: str
     norm: str
-    image_size: int | None
+    image_size: Size | None
+
+    @property
+    def side(self) -> int | None:
+        "The image's shorter side, which decides the stem."
+        return None if self.image_size is None else min(as_shape(self.image_size))
 
 
 def _request(
-    trunk: object, args: Mapping[str, Any] | None, stem: str = "auto", norm: str = "batch", size: int | None = None
+    trunk: object, args: Mapping[str, Any] | None, stem: str = "auto", norm: str = "batch", size: Size | None = None
 ) -> _Request:
     for what, value, valid in [("stem", stem, ("auto", "small", "stock")), ("norm", norm, ("batch", "layer", "group"))]:
         if value not in valid:
@@ -124,7 +129,7 @@ def _request(
         raise TypeError(f"trunk_args must be plain data: {error}. Build the module and pass that as trunk.") from error
     return _Request(source, name, args, stem, norm, size)
 
-# %% ../../nbs/lib/models/build.ipynb #082c3dfc
+# %% ../../nbs/lib/models/build.ipynb #447fe726
 def _check_same_network(name: str, saved: Weights) -> None:
     "Two networks can share every shape and compute different things."
     theirs = (saved.spec or {}).get("trunk", name)
@@ -163,23 +168,23 @@ def _copy(trunk: Trunk, asked: _Request, saved: Weights | None, pretrained: bool
         _check_same_network(spec["trunk"], saved)
         spec = saved.spec or spec
     copy = deepcopy(trunk).cpu()
-    copy.preprocessing = _stored_preprocessing(spec, asked.image_size)
+    copy.preprocessing = Preprocessing(**spec["preprocessing"]).resized(asked.image_size)
     return copy
 
-# %% ../../nbs/lib/models/build.ipynb #d062a49a
+# %% ../../nbs/lib/models/build.ipynb #6fe74be4
 SMALL_IMAGE = 64
 
 
 def _wants_small_stem(asked: _Request, has_weights: bool) -> bool:
     if asked.stem != "auto":
         return asked.stem == "small"
-    return is_timm_name(asked.source) and not has_weights and (asked.image_size or 224) <= SMALL_IMAGE
+    return is_timm_name(asked.source) and not has_weights and (asked.side or 224) <= SMALL_IMAGE
 
-# %% ../../nbs/lib/models/build.ipynb #f78a22c6
+# %% ../../nbs/lib/models/build.ipynb #4c861504
 def _timm_args(asked: _Request, saved: Weights | None, pretrained: bool, small: bool) -> tuple[dict[str, Any], bool]:
     "The arguments that sslnb chooses for timm, and whether the network's stem is a plain cut into patches."
     options = timm_options(asked.name)
-    small_patch = small_patch_args(asked.name, options, asked.image_size or 32)
+    small_patch = small_patch_args(asked.name, options, asked.side or 32)
     args: dict[str, Any] = any_size_args(options)
     # Pretrained positions stay as they were trained, and are resampled at each call.
     keeps_positions = pretrained and "dynamic_img_size" in args
@@ -189,21 +194,24 @@ def _timm_args(asked: _Request, saved: Weights | None, pretrained: bool, small: 
         args |= small_patch
     if saved and small_patch:  # the shapes of other stems do not tell
         args |= {key: value for key, value in implied_args(saved).items() if key in options}
+    for key in ("conv1.weight", "patch_embed.proj.weight"):
+        if saved and key in saved.tensors and saved.tensors[key].shape[1] != 3:
+            args["in_chans"] = saved.tensors[key].shape[1]
     return args, bool(small_patch)
 
-# %% ../../nbs/lib/models/build.ipynb #25a0111b
-def _preprocessing(net: nn.Module, size: int | None, as_configured: bool) -> Preprocessing:
+# %% ../../nbs/lib/models/build.ipynb #c1df2d4c
+def _preprocessing(net: nn.Module, size: Size | None, as_configured: bool) -> Preprocessing:
     "That of the network's pretrained weights if `as_configured`, and otherwise the usual one for its size."
     config = getattr(net, "pretrained_cfg", {})
-    size = size or config.get("input_size", [224])[-1]
+    shape = as_shape(size or config.get("input_size", [224])[-1])
     if as_configured and config:
         fraction = min(1.0, config["crop_pct"])  # timm pads the image for a few weights
-        return Preprocessing(size, config["mean"], config["std"], fraction, config["interpolation"])
-    fraction = 1.0 if size <= SMALL_IMAGE else 0.875
-    return Preprocessing(size, crop_fraction=fraction, interpolation="bicubic" if is_vit(net) else "bilinear")
+        return Preprocessing(shape[0], config["mean"], config["std"], fraction, config["interpolation"]).resized(shape)
+    fraction, interpolation = 1.0 if min(shape) <= SMALL_IMAGE else 0.875, "bicubic" if is_vit(net) else "bilinear"
+    return Preprocessing(shape[0], crop_fraction=fraction, interpolation=interpolation).resized(shape)
 
-# %% ../../nbs/lib/models/build.ipynb #3dfbcb5c
-def _new_trunk(asked: _Request, saved: Weights | None, pretrained: bool) -> Trunk:
+# %% ../../nbs/lib/models/build.ipynb #c30ffd31
+def _new_trunk(asked: _Request, saved: Weights | None, pretrained: bool, offered: int) -> Trunk:
     name, size, is_timm = asked.name, asked.image_size, is_timm_name(asked.source)
     if pretrained and (not is_timm or asked.stem == "small" or asked.norm != "batch"):
         raise ValueError(
@@ -227,11 +235,15 @@ def _new_trunk(asked: _Request, saved: Weights | None, pretrained: bool) -> Trun
         net = own_net(asked.source, args)
         cuts_stem = small and name != "convnet"  # which is made for small images
 
+    if is_reference(name):
+        channels = input_channels(net, _preprocessing(net, size, as_configured=True).shape, offered)
+    else:
+        channels = args.get("in_chans", 3)
     if saved and asked.stem == "auto" and needs_small_stem(net, saved):
         cuts_stem = True
     if cuts_stem:
         padding = padding or (stem_padding(saved) if saved else 1)
-        small = cuts_stem = can_shrink_stem(net, size or 32) and shrink_stem(net, padding)
+        small = cuts_stem = can_shrink_stem(net, (channels, *as_shape(size or 32))) and shrink_stem(net, padding)
     if asked.stem == "small" and not small:
         raise ValueError(f"{name} has no stem that sslnb can shrink. Use stem='stock'.")
     _change_norm(net, asked.norm, name)
@@ -239,7 +251,9 @@ def _new_trunk(asked: _Request, saved: Weights | None, pretrained: bool) -> Trun
     if not size and (small or name == "convnet"):
         size = 32
     names_a_tag = saved is not None and "." in name
-    preprocessing = _preprocessing(net, size, as_configured=pretrained or names_a_tag or not is_timm)
+    preprocessing = _preprocessing(net, size, as_configured=pretrained or names_a_tag or not is_timm).with_channels(
+        channels
+    )
     architecture: dict[str, Any] = {
         "trunk": name,
         "args": args,
@@ -249,17 +263,32 @@ def _new_trunk(asked: _Request, saved: Weights | None, pretrained: bool) -> Trun
     }
     if is_reference(name):
         architecture["headless"] = True
-        refuse_probabilities(net, trial_run(net, preprocessing.size, name), short_name(name))
+        refuse_probabilities(net, trial_run(net, preprocessing, name), short_name(name))
     return Trunk(net, preprocessing, architecture)
 
-# %% ../../nbs/lib/models/build.ipynb #b4d2dd8f
+# %% ../../nbs/lib/models/build.ipynb #aef2144d
+def _with_channels(trunk: Trunk, channels: int, filling: Filling) -> Trunk:
+    before, name = trunk.preprocessing.channels, short_name(trunk.architecture["trunk"])
+    if channels == before or (filling != "random" and (channels, before) == (1, 3)):
+        return trunk
+    if filling != "random" and before not in (1, 3):
+        raise ValueError(
+            f"The trunk {name} is for {before} channels, and these images have {channels}. "
+            "Pick the bands that it knows with channels=, or start from RGB weights or from none."
+        )
+    filling = filling if isinstance(filling, str) or before == 3 else "spread"
+    widen(trunk.net, trial_shape(trunk.net, trunk.preprocessing)[1:], before, channels, filling, name)
+    architecture = {"widened_from": before} | trunk.architecture
+    return Trunk(trunk.net, trunk.preprocessing.with_channels(channels), architecture)
+
+# %% ../../nbs/lib/models/build.ipynb #32fe820d
 @torch.inference_mode(False)
 def build_trunk(
     trunk: object,
     *,
     weights: object = None,
     stem: str = "auto",
-    image_size: int | None = None,
+    image_size: Size | None = None,
     norm: str = "batch",
     freeze: str | None = None,
     checkpoint_segments: int = 0,
@@ -267,8 +296,13 @@ def build_trunk(
     mean: PerChannel = None,
     std: PerChannel = None,
     crop_fraction: float | None = None,
+    fit: Fit | None = None,
+    channels: int | None = None,
+    filling: Filling | None = None,
 ) -> Trunk:
-    "A new `Trunk` in training mode. Without `weights`, a module keeps its own; the rest draw from torch's RNG."
+    """A new `Trunk` in training mode. Without `weights`, a module keeps its own; the rest draw from torch's RNG.
+
+    `channels` are the data's. Trained weights are widened to those only with a `filling`."""
     if isinstance(weights, Weights) and weights.spec and isinstance(trunk, str) and trunk == weights.spec["trunk"]:
         stored_source(weights.spec, weights.trusted, weights.name)  # the name may have been taken from the file
     asked = _request(trunk, trunk_args, stem, norm, image_size)
@@ -283,11 +317,14 @@ def build_trunk(
     elif saved and saved.spec:
         built = _like_saved(asked, saved, saved.spec)
     else:
-        built = _new_trunk(asked, saved, pretrained)
+        built = _new_trunk(asked, saved, pretrained, channels or 3)
 
     if saved:
         load_into(built.net, saved)
         check_shapeless_settings(built.net, saved, overruled=asked.args)
-        built.value_range = saved.value_range
-    built.preprocessing = built.preprocessing.overruled(mean, std, crop_fraction)
+    if weights is None and not is_reference(asked.name):
+        filling = "random"
+    if channels and filling:
+        built = _with_channels(built, channels, filling)
+    built.preprocessing = built.preprocessing.overruled(mean, std, crop_fraction, fit)
     return built.train().freeze(freeze).checkpoint_activations(checkpoint_segments)

@@ -223,21 +223,19 @@ def check_shapeless_settings(net: Any, weights: Weights, overruled: Collection[s
                 "wrong features. Give the trunk by its timm name."
             )
 
-# %% ../../nbs/lib/models/weights.ipynb #806ea045
+# %% ../../nbs/lib/models/weights.ipynb #2fc5f984
 def is_export(path: Path) -> bool:
     "Whether `write_weights` wrote the file at `path`."
     try:
         content = _load(path, str(path))
     except Exception:  # whatever else it is, it is not ours to replace
         return False
-    return isinstance(content, dict) and content.keys() == {"trunk_spec", "value_range", "trunk"}
+    return isinstance(content, dict) and content.keys() - {"value_range"} == {"trunk_spec", "trunk"}
 
 
-def write_weights(
-    path: Path, state: dict[str, Tensor], spec: dict[str, Any], value_range: tuple[float, float] | None
-) -> None:
+def write_weights(path: Path, state: dict[str, Tensor], spec: dict[str, Any]) -> None:
     "Store a network's `state` as safetensors or as a torch state dict, as the suffix of `path` says."
-    note = {"sslnb": json.dumps(stamp("trunk", {"trunk_spec": spec, "value_range": value_range}))}
+    note = {"sslnb": json.dumps(stamp("trunk", {"trunk_spec": spec}))}
     tensors: Any = OrderedDict(
         (key, value.clone(memory_format=torch.contiguous_format)) for key, value in state.items()
     )

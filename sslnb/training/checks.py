@@ -49,7 +49,7 @@ def check_transform(method: Method, given: Mapping[str, Any]) -> None:
                 f"would have no effect. Leave {name} out, and make the transform do it."
             )
 
-# %% ../../nbs/lib/training/checks.ipynb #85ecfea8
+# %% ../../nbs/lib/training/checks.ipynb #095ce856
 def _own_metrics(settings: Settings, method: Method, has_labels: bool, has_held_out: bool) -> list[str]:
     names = ["loss", "loss_median", "loss_overall", "loss_scale", "lr", "images_per_s", "data_wait", "peak_memory_gb"]
     if settings.clip_grad:
@@ -73,7 +73,9 @@ def _logged_by(method: Method) -> list[str] | None:
     try:
         with generators_kept(), torch.no_grad():
             trial = deepcopy(method).train()
-            views = [torch.randn(2, 3, view.size, view.size) for view in trial.views()]
+            views = [
+                torch.randn(2, method.trunk.preprocessing.channels, view.size, view.size) for view in trial.views()
+            ]
             batch = Batch.of(views, labels=torch.arange(2), progress=0.5)
             trial.loss(trial(batch), batch)
             trial.after_step(0.5)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'open_data', 'evaluated_on', 'can_vote', 'labelled', 'Plan', 'Planner', 'make_plan']
 
-# %% ../../nbs/lib/training/plan.ipynb #446cd61d
+# %% ../../nbs/lib/training/plan.ipynb #f9c13b32
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,12 +13,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..data.adapting import for_images, measured_on, model_channels, with_trained_bands, with_trained_scale
 from ..data.images import Images
 from ..data.loading.batch import TrainSampler
 from ..data.loading.cache import Decoded
 from ..data.loading.crops import read_or_replace
 from ..data.loading.loader import TrainLoader
 from ..data.loading.transforms import OwnViews
+from ..data.preprocessing import Preprocessing
 from ..data.sources import limited, open_apart, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
 from ..identity.code import is_reference, name_of, resolve
@@ -26,6 +28,7 @@ from ..messages import counted
 from ..methods.base import Method, Task, check_args
 from ..methods.names import METHODS, find_method
 from ..models.build import build_trunk
+from ..models.channels import Filling
 from ..models.trunk import Trunk
 from ..models.weights import read_weights
 from ..results.run import Run, checkpoint_steps
@@ -47,7 +50,7 @@ from .record import LENGTH, binding, code_digests, is_same_call, is_same_length,
 from .schedule import Schedule
 from .start import describe_start, digest_start, with_weights_spelt_out
 
-# %% ../../nbs/lib/training/plan.ipynb #e05c0243
+# %% ../../nbs/lib/training/plan.ipynb #b78c7c45
 class Data(NamedTuple):
     "The `images` to train on, and those that are `held_out` as the `split` of that name, or None and `train`."
 
@@ -62,8 +65,29 @@ class Data(NamedTuple):
         return {"data": self.images} | ({} if self.held_out is None else {"val_data": self.held_out})
 
 
-def open_data(settings: Settings, value_range: Any = None) -> Data:
-    "The images of a run. `value_range` is that of the weights that it starts from."
+def _as_the_model_needs(images: Images, start: Preprocessing | None) -> Images:
+    "`images` with the bands and the scale that the weights know, or else with a scale of their own."
+    if start is None:
+        return images.measured()
+    images = with_trained_bands(images, start).measured()
+    return with_trained_scale(images, start) if images.channels in (1, start.channels) else images
+
+
+def _like(held_out: Images, images: Images) -> Images:
+    if held_out.picks is None and held_out.stored_channels == images.stored_channels:
+        held_out = held_out.with_channels(images.picks)
+    held_out.check()
+    are_pictures = held_out.bands.is_picture and images.bands.is_picture
+    if not are_pictures and (held_out.channels, held_out.scale is None) != (images.channels, images.scale is None):
+        raise ValueError(
+            f"The training images have {images.bands}, and {held_out.description} has {held_out.bands}. "
+            "Give val_data of the same kind."
+        )
+    return held_out.with_classes(images.classes).with_scale(images.scale)
+
+
+def open_data(settings: Settings, start: Preprocessing | None = None) -> Data:
+    "The images of a run. `start` is the preprocessing of the weights that it starts from."
     with SourceArgs.checked(**settings.data_args, relocate=settings.relocate) as args:
         splits = open_apart(sample_folder() if settings.data is None else settings.data, settings.val_data, args)
     name = next((name for name in ("val", "test") if name in splits), "train")
@@ -78,12 +102,9 @@ def open_data(settings: Settings, value_range: Any = None) -> Data:
             "Leave out val_data, or split the images with hold_out."
         )
     images, offered = (limited(each, settings.limit, settings.seed) for each in (images, splits["train"]))
-    images = images.scaled_as_trained(value_range)
     images.check()
-    if name == "train":
-        return Data(images, None, name, offered)
-    splits[name].check()
-    return Data(images, splits[name].with_classes(images.classes).with_value_range(images.value_range), name, offered)
+    images = _as_the_model_needs(images, start)
+    return Data(images, None if name == "train" else _like(splits[name], images), name, offered)
 
 # %% ../../nbs/lib/training/plan.ipynb #178f0099
 def evaluated_on(settings: Settings, data: Data) -> str:
@@ -139,11 +160,28 @@ def _kept_args(method: type[Method], task: Task, stored: Mapping[str, Any]) -> d
     changed = {name: value for name, value in stored.items() if usual.get(name, value) != value}
     return {name: value for name, value in changed.items() if not _names_code(value)}
 
-# %% ../../nbs/lib/training/plan.ipynb #95caf6d6
+# %% ../../nbs/lib/training/plan.ipynb #37162212
 def _size_after(transform: Any, images: Images) -> int:
     "The side of a user's views. Features are later extracted at the size that the model was trained on."
     with generators_kept():
         return min(OwnViews(transform, images)(read_or_replace(Decoded(images), 0)[1], seed=0)[0].shape[:2])
+
+
+def _trunk_for(
+    asked: Settings, images: Images, weights: Any, chosen: Mapping[str, Any], kept: Mapping[str, Any]
+) -> Trunk:
+    "The `chosen` trunk, with the channels of `images` and a preprocessing that suits them."
+    bands, is_trained = images.bands, weights is not None or isinstance(asked.trunk, Trunk)
+    filling: Filling = bands.rgb if bands.rgb and is_trained and asked.freeze is None else "spread"
+    options = {name: getattr(asked, name) for name in ("stem", "norm", "freeze", "checkpoint_segments")}
+    trunk = build_trunk(**chosen, **options, weights=weights, channels=model_channels(images), filling=filling)
+    prepared = trunk.preprocessing
+    has_new_input = prepared.bands is None and (prepared.channels != 3 or not is_trained)
+    if has_new_input and not bands.is_picture and bands.count == prepared.channels:
+        prepared = measured_on(prepared, images)
+    overruled = (choose(name, asked, kept, None) for name in ("mean", "std", "crop_fraction", "fit"))
+    trunk.preprocessing = for_images(prepared, images).overruled(*overruled)
+    return trunk
 
 
 def _build(
@@ -160,10 +198,7 @@ def _build(
 
     with generators_kept():
         seed_generators(asked.seed)
-        options = {name: getattr(asked, name) for name in ("stem", "norm", "freeze", "checkpoint_segments")}
-        options |= {name: choose(name, asked, kept, None) for name in ("mean", "std", "crop_fraction")}
-        trunk = build_trunk(**chosen, weights=weights, **options)
-        trunk.value_range = images.value_range
+        trunk = _trunk_for(asked, images, weights, chosen, kept)
         task = Task(
             image_size=trunk.preprocessing.size,
             images=len(images),
@@ -184,10 +219,10 @@ def _build(
     prepared = trunk.preprocessing
     chosen |= {"mean": list(prepared.mean), "std": list(prepared.std), "crop_fraction": prepared.crop_fraction}
     chosen |= {"batch_size": batch_size, "epochs": epochs, "method_args": method.args}
-    chosen["image_size"] = chosen["image_size"] or task.image_size
+    chosen |= {"image_size": chosen["image_size"] or task.image_size, "fit": prepared.fit}
     return method, settled(asked, chosen | settle_optimiser(asked, method, batch_size, kept))
 
-# %% ../../nbs/lib/training/plan.ipynb #60593c69
+# %% ../../nbs/lib/training/plan.ipynb #f3c35919
 @dataclass
 class Plan:
     "All that the ranks need. `record` is the part that `run.json` keeps."
@@ -241,6 +276,15 @@ def _refuse_leaked(run: Run, fingerprint: str, data: Data) -> None:
         )
 
 
+def _refuse_eight_bit(run: Run, data: Data) -> None:
+    if "scale" not in run.read("run") and not data.images.bands.is_picture:
+        raise ValueError(
+            f"The run in {run.path} saw these images as 8-bit RGB, and they are now read as {data.images.bands}, so it "
+            f"cannot be resumed. sslnb.Run still opens it. To go on from its weights, give another out and "
+            f"weights={str(run.path)!r}."
+        )
+
+
 def _opening(settings: Settled, data: Data, method: Method) -> str:
     opening = [describe_start(settings, method.trunk), data.images.summary()]
     if data.held_out is not None and settings.val_data is not None:
@@ -249,7 +293,7 @@ def _opening(settings: Settled, data: Data, method: Method) -> str:
         opening.append(_describe_evaluation(settings, data, type(method)))
     return "\n".join(dict.fromkeys(line for text in opening for line in text.splitlines()))  # sets may share a source
 
-# %% ../../nbs/lib/training/plan.ipynb #1115f170
+# %% ../../nbs/lib/training/plan.ipynb #3b638f78
 class Planner:
     "Makes plans for the settings `asked`. A `run` is the one in the folder that a plan is for."
 
@@ -261,7 +305,7 @@ class Planner:
         if asked.data is None and asked.preset is None:
             asked = asked.model_copy(update={"preset": "quick"})
         self.asked = asked
-        self._opened: dict[str, Data] = {}  # by the value range of the weights
+        self._opened: dict[Preprocessing | None, Data] = {}  # by the preprocessing of the weights
 
     @cached_property
     def _source(self) -> Any:
@@ -285,21 +329,22 @@ class Planner:
     def data(self, run: Run | None) -> Data:
         "The images, scaled as the starting weights expect."
         weights = self._weights(run)
-        value_range = getattr(self.asked.trunk if weights is None else weights, "value_range", None)
-        if str(value_range) not in self._opened:
-            data = open_data(self.asked, value_range)
+        spec = getattr(self.asked.trunk if weights is None else weights, "spec", None)
+        start = Preprocessing(**spec["preprocessing"]) if isinstance(spec, dict) else None
+        if start not in self._opened:
+            data = open_data(self.asked, start)
             if self.method_class.needs_labels:
                 images, offered = (labelled(each, self.method_class) for each in (data.images, data.offered))
                 data = data._replace(images=images, offered=offered)
-            self._opened[str(value_range)] = data
-        return self._opened[str(value_range)]
+            self._opened[start] = data
+        return self._opened[start]
 
     def images_record(self, run: Run | None) -> dict[str, Any]:
         "The entries of the record that describe the images."
         data = self.data(run)
         found = {name: {"images": len(part), "fingerprint": part.fingerprint} for name, part in data.sets.items()}
         contents = {name: found.get(name) for name in ("data", "val_data")}
-        return {"contents": contents, "value_range": storable(data.images.value_range)}
+        return {"contents": contents, "scale": storable(data.images.scale)}
 
     def _kept(self, run: Run | None) -> dict[str, Any]:
         "The stored settings that fill in what the call leaves open."
@@ -327,6 +372,7 @@ class Planner:
         earlier = run.read("run") if run else {}
         if run and checkpoint_steps(run.path):
             _refuse_leaked(run, earlier["contents"]["data"]["fingerprint"], data)
+            _refuse_eight_bit(run, data)
         method, settings = _build(asked, data.images, self._weights(run), self.ranks, kept)
 
         split = evaluated_on(asked, data)

@@ -6,7 +6,7 @@
 __all__ = ['PRESETS', 'Preset', 'choose', 'native_size', 'settle_trunk', 'settle_batch', 'settle_epochs', 'count_steps',
            'settle_optimiser', 'settled']
 
-# %% ../../nbs/lib/training/presets.ipynb #8234149d
+# %% ../../nbs/lib/training/presets.ipynb #0299f8a4
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,7 @@ import numpy as np
 
 from ..data.images import Images
 from ..data.loading.cache import Decoded
+from ..data.preprocessing import Preprocessing, Size, as_shape
 from ..methods.base import Method, find_recipe
 from ..runtime.collectives import batch_norms
 from ..settings import Settings, Settled
@@ -55,7 +56,7 @@ def choose(name: str, asked: Settings, kept: Mapping[str, Any], default: Any) ->
     given = getattr(asked, name)
     return kept.get(name, default) if given is None else given
 
-# %% ../../nbs/lib/training/presets.ipynb #a2662442
+# %% ../../nbs/lib/training/presets.ipynb #592a82c6
 def native_size(images: Images) -> int:
     "The usual short side of the images, at most 224, rounded down so that strides and patches divide it."
     source, rows = Decoded(images, 224), np.random.default_rng(0).permutation(len(images))[:15]
@@ -69,16 +70,18 @@ def settle_trunk(
 ) -> dict[str, Any]:
     "`trunk`, `trunk_args` and `image_size`. The size is None where the trunk's weights are to decide it."
     preset, spec = PRESETS[asked.preset], getattr(weights, "spec", None) or getattr(asked.trunk, "spec", None)
+    size: Size | None
     if spec:
-        trunk, size = spec["trunk"], spec["preprocessing"]["size"]
+        height, width = Preprocessing(**spec["preprocessing"]).shape
+        trunk, size = spec["trunk"], height if height == width else (height, width)
     elif weights is not None and asked.preset is None:
         trunk, size = preset.trunks[1], None
     else:
         size = asked.image_size or preset.image_size or min(preset.largest_size, native_size(images))
-        trunk = preset.trunks[0] if size <= 64 else preset.trunks[1]
+        trunk = preset.trunks[0] if min(as_shape(size)) <= 64 else preset.trunks[1]
 
     trunk, trunk_args = choose("trunk", asked, kept, trunk), dict[str, Any]()
-    own = method.default_trunk(asked.preset, asked.image_size or size or 224)
+    own = method.default_trunk(asked.preset, min(as_shape(asked.image_size or size or 224)))
     if own and asked.trunk is None and not spec:
         trunk, trunk_args = own
     if trunk in preset.trunks and asked.weights is None:

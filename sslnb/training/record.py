@@ -78,7 +78,7 @@ def is_same_length(given: Mapping[str, Any], earlier: Record) -> bool:
     "Whether `given` asks for a run's length in the words in which it was last asked for."
     return all(given.get(name) == earlier["given"].get(name) for name in LENGTH)
 
-# %% ../../nbs/lib/training/record.ipynb #cabed798
+# %% ../../nbs/lib/training/record.ipynb #88bde65c
 def _whole(settings: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
     values = {name: settings[name] for name in settings if name in names}
     return {
@@ -93,7 +93,7 @@ def images_identity(record: Record) -> Identity:
         name: content and f"{content['images']} images with fingerprint {content['fingerprint'][:8]}"
         for name, content in record["contents"].items()
     }
-    return claims | _whole(record, ["value_range"])
+    return claims | _whole(record, ["scale"])
 
 
 def identity(record: Record) -> Identity:

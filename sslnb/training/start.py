@@ -34,7 +34,7 @@ def with_weights_spelt_out(asked: Settings) -> Settings:
         return asked.model_copy(update={"weights": "pretrained"})
     return asked
 
-# %% ../../nbs/lib/training/start.ipynb #35808481
+# %% ../../nbs/lib/training/start.ipynb #3046d9a5
 def digest_start(method: Method, asked: Settings) -> dict[str, Any] | None:
     "A digest of weights that the seed did not make. Those of a user's module may be trained, or merely random."
     if not (method.task.pretrained or isinstance(asked.trunk, nn.Module)):
@@ -53,6 +53,6 @@ def describe_start(settings: Settings, trunk: Trunk) -> str:
         start = "those that your own trunk comes with"
     else:
         start = f"random, from seed {settings.seed}"
-    prepared = trunk.preprocessing
-    mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (prepared.mean, prepared.std))
-    return f"Starting weights: {start}. Input: mean ({mean}), std ({std}), crop_fraction {prepared.crop_fraction:.3g}."
+    if (before := trunk.architecture.get("widened_from")) and (settings.weights or is_reference(trunk.spec["trunk"])):
+        start += f", with a first layer for {before} channels adapted to these"
+    return f"Starting weights: {start}. Input: {trunk.preprocessing}."

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -183,7 +184,7 @@ def test_deep_images_are_scaled_by_the_trunks_range(tmp_path):
     levels = np.random.default_rng(0).integers(100, size=(16, 16), dtype=np.uint16)
     Image.fromarray(levels * 16).save(tmp_path / "deep.png")
     trunk = sslnb.load_trunk(Watched, image_size=16)
-    trunk.value_range = (0, 255 * 16)
+    trunk.preprocessing = replace(trunk.preprocessing, scale=[(0, 255 * 16)])
     deep, plain = (sslnb.extract_features(trunk, data, **EXACT) for data in (tmp_path, levels[None].astype(np.uint8)))
     np.testing.assert_allclose(deep.array, plain.array, atol=1e-6)
     with pytest.raises(ValueError, match="with_value_range"):  # all of these would turn black

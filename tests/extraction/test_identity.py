@@ -150,8 +150,10 @@ def test_features_of_two_models_are_never_compared(shapes, other, named):
 def test_features_on_two_scales_are_never_compared():
     pixels = np.random.default_rng(0).integers(2000, size=(8, 8, 8), dtype=np.uint16)
     dim, bright = (extract(each).with_columns({"label": [0, 1] * 4}) for each in (pixels, pixels * 2))
-    with pytest.raises(ValueError, match=r"with_value_range\(\(0.0, 2047.0\)\)"):
+    with pytest.raises(ValueError, match=r"different scales.*with_scale"):
         sslnb.knn(dim, bright)
+    alike = sslnb.open_images(pixels * 2).with_scale(dim.source["preprocessing"]["scale"])
+    assert sslnb.knn(dim, extract(alike).with_columns({"label": [0, 1] * 4})).protocol["test_images"] == 8
 
 
 def test_k_follows_the_set():

@@ -48,6 +48,11 @@ def saved(tmp_path, checkpoint, **options):
     return tmp_path / "checkpoint.pth"
 
 
+def with_range(trunk):
+    "The spec of `trunk`, with the one range that `make_run` stores as format 1 did."
+    return trunk.spec | {"preprocessing": trunk.spec["preprocessing"] | {"scale": [[0, 4095]] * 3}}
+
+
 def make_run(folder, last, best=None):
     write_record(folder / "run.json", "run", {"settings": {}})
     for which, trunk in [(5, last), ("best", best or last)]:
@@ -289,11 +294,11 @@ def test_a_run_brings_its_architecture_preprocessing_and_range(tmp_path, monkeyp
     file = checkpoint_path(run.path, 5)
     for trunk in (load_trunk(run), load_trunk(str(run.path)), load_trunk(file), load_trunk("test_vit", run)):
         assert torch.equal(trunk(X), last(X)) and not trunk.training
-        assert (trunk.spec, trunk.value_range) == (last.spec, (0, 4095))
+        assert trunk.spec == with_range(last)
     assert torch.equal(load_trunk(run, checkpoint="best")(X), best(X))
     assert load_trunk(run, image_size=48).preprocessing.size == 48
     untrained = load_trunk(run, None)
-    assert (untrained.spec, untrained.value_range) == (last.spec, (0, 4095))
+    assert untrained.spec == with_range(last)
     assert torch.equal(untrained(X), load_trunk(run, None)(X)) and not torch.equal(untrained(X), last(X))
     assert torch.equal(torch.get_rng_state(), state)
     with pytest.raises(ValueError, match="holds a test_vit, not a test_vit2"):
@@ -345,7 +350,7 @@ def test_exports_load_with_the_code_shown(tmp_path, name, settings, library, suf
     assert type(scope["model"]).__module__.startswith(library)
     assert_close(scope["model"](X), trunk(X), atol=1e-4, rtol=1e-4)
     again = load_trunk(export.path)
-    assert (again.spec, again.value_range) == (trunk.spec, (0, 4095))
+    assert again.spec == with_range(trunk)
 
 
 def test_torchvision_loads_an_export_and_no_stock_model_takes_a_changed_stride(tmp_path):

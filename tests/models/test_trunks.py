@@ -123,7 +123,7 @@ def test_nothing_runs_past_the_deepest_layer_and_no_hook_is_left():
         ("test_vit", {"norm": "group"}, "has none"),
         ("test_vit", {"freeze": "lastcls"}, "Did you mean 'lastCLS'.*blkCLS5"),
         ("test_resnet", {"trunk_args": {"widht": 2}}, "widht"),
-        ([nn.Conv2d(1, 4, 3)], {}, "three-channel"),
+        ([nn.Conv2d(3, 4, 99)], {"image_size": 32}, "set image_size"),
         ([lambda x: {"out": x}], {}, "returns a dict"),
         ({"a.b": nn.ReLU()}, {}, "cannot name a block"),
         ([nn.Conv2d(3, 4, 3)], {"stem": "small"}, "no stem"),

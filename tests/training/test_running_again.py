@@ -251,7 +251,7 @@ def test_another_value_range_is_another_run(train):
     write_tiffs("data", range(20), 0)
     images = sslnb.open_images("data")
     train(data=images.with_value_range((0, 4095)), out="run", steps=1)
-    with pytest.raises(ValueError, match=r"value_range was \[0.0, 4095.0\], and is now \[0.0, 1000.0\]"):
+    with pytest.raises(ValueError, match=r"scale was \[\[0.0, 4095.0\]\], and is now \[\[0.0, 1000.0\]\]"):
         train(data=images.with_value_range((0, 1000)), out="run", steps=1)
 
 

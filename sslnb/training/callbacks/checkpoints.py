@@ -34,7 +34,7 @@ from ..callback import Callback
 from ..optimisers import load_optimiser
 from ..trainer import DIVERGED, Trainer
 
-# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #df5b7f8d
+# %% ../../../nbs/lib/training/callbacks/checkpoints.ipynb #cf4c4f9c
 log = logging.getLogger("sslnb")
 
 
@@ -52,8 +52,7 @@ def model_state(trainer: Trainer) -> dict[str, Any]:
     model, trunk = trainer.method.state_dict(), trainer.method.trained_trunk
     if not torch.stack([tensor.isfinite().all() for tensor in model.values() if torch.is_tensor(tensor)]).all():
         raise FloatingPointError(f"The weights stopped being finite by step {trainer.step}. {DIVERGED}")
-    described = {"trunk_spec": trunk.spec, "value_range": trunk.value_range}
-    return {"step": trainer.step, "model": model, "trunk": trunk.state_dict(), **described}
+    return {"step": trainer.step, "model": model, "trunk": trunk.state_dict(), "trunk_spec": trunk.spec}
 
 
 def _without_numpy(state: Any) -> Any:
