@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
-# %% ../../nbs/lib/data/images.ipynb #23ebb5ab
+# %% ../../nbs/lib/data/images.ipynb #f70713ed
 import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -26,12 +26,12 @@ from .decoding.rasters import MOST_CHANNELS
 from .decoding.scale import check_scale, find_statistics
 from .decoding.survey import Survey, reading_of, sample_rows
 from .filenames import SPLIT_NAMES, is_held_out
-from .parts import open_source
 from .preprocessing import Scale
 from .storage import Joined, Rows, content_digest, unique_names
 from .tables.paths import Paths
 from .tables.table import Table, stack
 from .tables.tabular import Tabular
+from .tiles import open_image
 from ..figures.summary import class_counts, data_url, printable, spread_rows, summary_html
 from ..identity import digest
 from ..messages import Note, counted, listed
@@ -395,7 +395,7 @@ def join(parts: Sequence[Images]) -> Images:
     scales = {part._scale for part in parts}
     return images.with_scale(scales.pop()) if len(scales) == 1 else images
 
-# %% ../../nbs/lib/data/images.ipynb #be149eb7
+# %% ../../nbs/lib/data/images.ipynb #80a69658
 def read_path(
     path: str | Path,
     short_side: int | None = None,
@@ -407,6 +407,6 @@ def read_path(
     Older results have only a (low, high) for `reading`. Without either, the image is read as a set of one."""
     how = Reading.from_json(reading) if isinstance(reading, Mapping) else None
     shown = how.shown(bands) if how else bands
-    with decoder.reading(str(path)), open_source(str(path)) as source:
+    with decoder.reading(str(path)), open_image(str(path)) as source:
         value_range: Any = reading
         return (how or reading_of(source, value_range)).picture(source, short_side, shown)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['originals', 'with_copies_held_out', 'shared_rows']
 
-# %% ../../nbs/lib/data/overlap.ipynb #e403a54c
+# %% ../../nbs/lib/data/overlap.ipynb #d8da10e2
 import io
 import os
 from collections.abc import Callable, Sequence
@@ -15,9 +15,11 @@ import numpy as np
 from .contents import Contents
 from .filenames import is_held_out
 from .images import Images
-from .storage import Files, content_digest
+from .storage import Files, Joined, Rows, content_digest
 from .tables.arrow import places_in
+from .tables.places import touching
 from .tables.table import Table
+from .tiles import has_tiles, uncut
 
 # %% ../../nbs/lib/data/overlap.ipynb #d5f9d39a
 def _keys(contents: Contents, rows: np.ndarray, is_whole: bool) -> np.ndarray:
@@ -45,7 +47,38 @@ def originals(own: Contents, others: Sequence[Contents], chosen: np.ndarray | No
     found[left[0]] = theirs[places_in(keys[0], np.concatenate(keys[1:]))]
     return found
 
-# %% ../../nbs/lib/data/overlap.ipynb #e7c868f4
+# %% ../../nbs/lib/data/overlap.ipynb #554be1d1
+def _same_scenes(scenes: Rows, first_held_out: int) -> np.ndarray:
+    "A number for each of `scenes` that its copies share. One that is only listed twice is not read to find that out."
+    contents = Contents(scenes)
+    is_file = np.array([os.path.isabs(path) for path in scenes.paths]) & (contents.sizes > 0)  # noqa: PTH117
+    numbers = np.where(is_file, scenes.paths.places_in(scenes.paths), np.arange(len(is_file)))
+    rows, is_held = np.unique(numbers), np.isin(np.arange(len(numbers)), numbers[first_held_out:])
+    keys = contents.sizes[rows]
+    for is_whole in (False, True):
+        _, groups, counts = np.unique(keys, return_inverse=True, return_counts=True)
+        rows = rows[(counts[groups] > 1) & np.isin(groups, groups[is_held[rows]])]
+        keys = _keys(contents, rows, is_whole)
+    firsts = np.arange(len(numbers))
+    firsts[rows] = rows[places_in(keys, keys)]
+    return firsts[numbers]
+
+
+def _splits_by_scene(rows: Rows, held_out: Sequence[Rows], codes: Sequence[np.ndarray]) -> np.ndarray:
+    "For each of `rows`, the split code of what it overlaps among the `held_out` ones, which have those `codes`, or 0."
+    own, theirs = uncut(rows), uncut(Joined.of(held_out))
+    count = len(own.scenes.paths)
+    owners = _same_scenes(Joined.of([own.scenes, theirs.scenes]), count)[np.append(own.owners, count + theirs.owners)]
+    windows, all_codes = (
+        np.concatenate([own.windows, theirs.windows]),
+        np.concatenate([np.zeros(len(own.owners)), *codes]),
+    )
+    found = np.zeros(len(owners), np.int8)
+    for code in (1, 2):
+        found[touching(owners, windows, all_codes == code)] = code
+    return found[: len(own.owners)]
+
+# %% ../../nbs/lib/data/overlap.ipynb #74d58616
 def with_copies_held_out(images: Images, contents: Contents | None = None) -> Images:
     "`images`, with each training row that is also a held-out image given that image's split. `contents` are theirs."
     splits, parts, codes = images.metadata.splits, [], []
@@ -55,6 +88,8 @@ def with_copies_held_out(images: Images, contents: Contents | None = None) -> Im
             codes.append(each.metadata.splits[rows])
     if not parts or splits.all():
         return images
+    if has_tiles(images.rows) or any(map(has_tiles, parts)):
+        return images.with_splits(np.where(splits == 0, _splits_by_scene(images.rows, parts, codes), splits))
     found = originals(contents or Contents(images.rows), [Contents(part) for part in parts], splits == 0)
     return images.with_splits(np.where(found < 0, splits, np.concatenate(codes)[found]))
 

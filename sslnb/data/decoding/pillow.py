@@ -140,7 +140,7 @@ def shrunk(size: tuple[int, int], short_side: int | None) -> tuple[int, int]:
     scale = min(1, short_side / min(size)) if short_side else 1
     return round(size[0] * scale), round(size[1] * scale)
 
-# %% ../../../nbs/lib/data/decoding/pillow.ipynb #71822d4b
+# %% ../../../nbs/lib/data/decoding/pillow.ipynb #8b8a5d71
 _DEEP_TYPES = {"I": np.int32, "F": np.float32}
 _TURNS = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -173,6 +173,11 @@ class PillowRaster(Raster):
         self.count, self.rgb = (1, None) if is_grey else (3, RGB)
         if image.has_transparency_data:
             self.count, self.alpha = self.count + 1, "yes"
+
+    @property
+    def upright_size(self) -> tuple[int, int]:
+        "Its height and width once it is turned, as far as the header tells."
+        return (self.width, self.height) if 4 < _orientation(self.image) <= 8 else (self.height, self.width)
 
     def picture(self, short_side: int | None) -> np.ndarray:
         "An 8-bit image as new, upright HxWx1 or HxWx3, its short side shrunk to `short_side` if longer."

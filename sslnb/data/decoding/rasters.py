@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-# %% ../../../nbs/lib/data/decoding/rasters.ipynb #bcd68849
+# %% ../../../nbs/lib/data/decoding/rasters.ipynb #6d5b236c
 MOST_CHANNELS = 64
 MOST_VALUES = 2**31  # in one image that is read whole
 RGB = (0, 1, 2)
@@ -47,13 +47,16 @@ class Raster(ABC):
             raise ValueError(f"it has no slice {index}, only {self.slices}")
         self.selected = index
 
-    def pixels(self) -> np.ndarray:
-        "The image, or the selected slice."
+    def require_one_slice(self) -> None:
         if self.slices > 1 and self.selected is None:
             raise ValueError(
                 f"it is a stack of {self.slices} slices, among files that seemed to hold one image each. "
                 "Give axes='ZYX', or the stack's own axes, to have every file looked at and opened as its slices"
             )
+
+    def pixels(self) -> np.ndarray:
+        "The image, or the selected slice."
+        self.require_one_slice()
         if self.height * self.width * self.count > MOST_VALUES:
             raise ValueError(
                 f"{self.width} x {self.height} x {self.count} is past the limit of {MOST_VALUES:,} values. "

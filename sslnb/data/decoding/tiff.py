@@ -120,7 +120,7 @@ def _band_names(tiff: Any, page: Any, count: int) -> list[str]:
         return list(labels) if isinstance(labels, list) and len(labels) == count else []
     return _gdal_items(page, "description", count)
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #986ee658
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #a3c82feb
 _WHITE_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 2, 3, 6  # TIFF's codes, as are these:
 _FOR_PILLOW, _OLD_JPEG, _JPEGS, _PREMULTIPLIED, _ALPHA = (5, 8, 9, 10), 6, (7, 33003, 33005, 34892), 1, 2
 
@@ -130,7 +130,7 @@ class TiffRaster(Raster):
 
     def __init__(self, tiff: Any, pages: _Pages, axes: str | None) -> None:
         self.tiff, self.pages = tiff, pages
-        self.page = page = self._page_at(pages.offsets[0])
+        self.page = page = self.page_at(pages.offsets[0])
         if page.dtype is None or page.dtype.kind not in "buif" or not page.size:
             raise ValueError("its samples are not real numbers")
         self.shape, self.dtype = (*pages.shape, *page.shape), page.dtype
@@ -145,7 +145,7 @@ class TiffRaster(Raster):
         else:
             self._describe_bands()
 
-    def _page_at(self, offset: int) -> Any:
+    def page_at(self, offset: int) -> Any:
         from tifffile import TiffPage
 
         if offset == self.tiff.pages.first.offset:
@@ -192,7 +192,7 @@ class TiffRaster(Raster):
         if self.pages.start is not None:
             spans = [(self.pages.start + number * size, size)]
         else:
-            page = self._page_at(self.pages.offsets[number])
+            page = self.page_at(self.pages.offsets[number])
             spans = list(zip(page.dataoffsets, page.databytecounts, strict=True))
         if max(offset + length for offset, length in spans) > handle.size:
             raise ValueError("the file is truncated")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_folder', 'brief', 'open_splits', 'limited', 'read_split', 'open_images', 'open_apart', 'trainable']
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #b5f442d8
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #b22fb6a9
 import os
 import re
 import warnings
@@ -23,6 +23,7 @@ from ..images import Images
 from ..overlap import with_copies_held_out
 from .arguments import SourceArgs
 from .detection import find_images, is_opened, parse_catalog, split_in_name
+from .tiles import tiled
 from ..tables.readers import is_frame
 from ..tables.table import group_numbers, merge_repeats
 from ...messages import Note, counted, listed, unknown
@@ -39,7 +40,7 @@ def brief(text: str) -> str:
     text = text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ")
     return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", text)
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #2cd3fa41
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #a61ad532
 def _each_once(images: Images) -> Images:
     "`images` with the rows that name one path made one."
     if images.names.array is images.paths.array or not images.paths.has_repeats:  # names are always unique
@@ -59,7 +60,7 @@ def _find(source: Any, args: SourceArgs) -> Images:
         raise ValueError(f"{images.description} holds no images.")
     is_as_chosen = isinstance(source, Images) or type(source).__module__.startswith("torch")
     images = (images if is_as_chosen else _each_once(images)).with_axes(args.axes)
-    # Tiles are cut here, by `args.tile` and `args.stride`, so that bands are surveyed without reading a whole scene.
+    images = tiled(images, args.tile, args.stride)  # first, so that bands are surveyed without reading a whole scene
     return images.with_channels(args.channels)
 
 
@@ -98,8 +99,8 @@ def open_splits(
     image: str | Sequence[str] | None = None,
     root: str | Path | None = None,
     channels: Picks | None = None,
-    tile: int | None = None,
-    stride: int | None = None,
+    tile: int | Sequence[int] | None = None,
+    stride: int | Sequence[int] | None = None,
     axes: str | None = None,
 ) -> dict[str, Images]:
     "Those of `train`, `val` and `test` that `source` has, with one list of classes. Without splits, all is `train`."
@@ -108,7 +109,7 @@ def open_splits(
     _warn(source, splits.values())
     return splits
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #468ecd3c
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #747ca80d
 def _balanced(images: Images, limit: int, seed: int) -> np.ndarray:
     order = np.random.default_rng(seed).permutation(len(images))
     if images.labels is not None:
@@ -166,8 +167,8 @@ def open_images(
     image: str | Sequence[str] | None = None,
     root: str | Path | None = None,
     channels: Picks | None = None,
-    tile: int | None = None,
-    stride: int | None = None,
+    tile: int | Sequence[int] | None = None,
+    stride: int | Sequence[int] | None = None,
     axes: str | None = None,
 ) -> Images:
     """The images of a folder, table, DataFrame, archive, array, data set or result, or of a list of those.

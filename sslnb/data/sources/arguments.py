@@ -76,7 +76,7 @@ class Locator:
                 return texts.under(os.path.join(self.folder, ""))
         return Paths.of(map(self, texts))
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #d4f0d163
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #5fe5575e
 @dataclass
 class SourceArgs:
     "`used` gathers the names of the arguments that have been applied, and `offered` the columns that were met."
@@ -89,8 +89,8 @@ class SourceArgs:
     channel_images: tuple[str, ...] = ()
     channels: Picks | None = None
     axes: str | None = None
-    tile: int | None = None
-    stride: int | None = None
+    tile: int | Sequence[int] | None = None
+    stride: int | Sequence[int] | None = None
     used: set[str] = field(default_factory=set)
     offered: dict[str, None] = field(default_factory=dict)
 
@@ -103,8 +103,8 @@ class SourceArgs:
         root: str | Path | None = None,
         relocate: Sequence[str | Path] | None = None,
         channels: Picks | None = None,
-        tile: int | None = None,
-        stride: int | None = None,
+        tile: int | Sequence[int] | None = None,
+        stride: int | Sequence[int] | None = None,
         axes: str | None = None,
     ) -> Iterator["SourceArgs"]:
         "The arguments as a user gave them, for a block that opens sources."

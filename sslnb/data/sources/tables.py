@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['rows_at', 'listed_images', 'sheet_images', 'file_images', 'result_images']
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #be73a016
+# %% ../../../nbs/lib/data/sources/tables.ipynb #84b5e95d
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -25,14 +25,16 @@ from ..storage import Joined, Rows, files_at
 from ..tables.arrow import to_numpy
 from ..tables.columns import interpret
 from ..tables.paths import Paths, match_names
+from ..tables.places import places_at
 from ..tables.readers import sheet_of
 from ..tables.sheet import Sheet, image_heading, path_column
 from ..tables.table import Table, group_numbers, path_splits
 from ..tables.tabular import Tabular
+from ..tiles import rows_in_places
 from ...figures.summary import spread_rows
 from ...messages import Note, counted, without_credentials
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #51623839
+# %% ../../../nbs/lib/data/sources/tables.ipynb #583082de
 def _containers(root: str, folders: list[str]) -> list[Path]:
     matches = (re.match(r".+?\.(tar|zip|parquet|npy)(?=/)", root + folder, re.IGNORECASE) for folder in folders)
     return [Path(path) for path in dict.fromkeys(match[0] for match in matches if match) if os.path.isfile(path)]
@@ -40,6 +42,8 @@ def _containers(root: str, folders: list[str]) -> list[Path]:
 
 def rows_at(paths: Paths) -> Rows:
     "The images at these absolute paths."
+    if places := places_at(paths):
+        return rows_in_places(places, rows_at)
     files = files_at(paths)
     if not (containers := _containers(files.paths.prefix, files.names.folders[0])):
         return files
