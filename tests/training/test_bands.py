@@ -86,7 +86,7 @@ def test_a_new_trunk_takes_the_channels_and_statistics_of_its_training_images(tr
     torch.testing.assert_close(scope["model"](x), model(x), atol=1e-4, rtol=1e-4)
     with pytest.raises(ValueError, match="black or white"):
         extract(run, pixels.astype(np.float32) / 65_535)
-    with pytest.raises(ValueError, match="takes 5 channels, and .* has 6"):
+    with pytest.raises(ValueError, match=r"takes 5 channels, and .* has 6"):
         extract(run, scenes(channels=6))
 
 
@@ -124,7 +124,7 @@ def test_an_rgb_model_gets_the_declared_bands_or_asks(rgb_model, rgbn, capsys):
         extract(rgb_model, "rgbn").array, extract(rgb_model, rgbn[..., :3].copy()).array, atol=1e-5
     )
     assert "which the files declare as RGB" in capsys.readouterr().out
-    with pytest.raises(ValueError, match="channels=.*per_channel=True"):
+    with pytest.raises(ValueError, match=r"channels=.*per_channel=True"):
         extract(rgb_model, scenes())
     one, other = (extract(rgb_model, "rgbn", data_args={"channels": picks}) for picks in ([3, 0, 1], [0, 1, 2]))
     np.testing.assert_allclose(one.array, extract(rgb_model, rgbn[..., [3, 0, 1]].copy()).array, atol=1e-5)
