@@ -103,7 +103,7 @@ class PeerBands(torch.utils.data.Dataset):
         brightness, contrast, saturation, hue = self.view.strengths
         offset, gain, gamma, noise = 2 * torch.rand(4, len(x), 1, 1) - 1
         gamma = (saturation / 2 * gamma).exp()
-        x = x.clamp(min=0).pow_(gamma).add_(x.clamp(max=0)).sub_(self.mean**gamma).mul_(1 + contrast * gain)
+        x = x.abs().pow_(gamma).copysign_(x).sub_(self.mean**gamma).mul_(1 + contrast * gain)
         x += self.mean + self.std * brightness * offset
         return x.addcmul_(torch.randn_like(x), self.std * hue * noise.abs())
 
@@ -158,15 +158,23 @@ def compare_bands(side, view, count, batch_size, seconds, all_cores):
             name = f"13 bands, {side} to {view.size} px, {how}"
             print(f"| {name} | {peer_rate:,.0f} | {own_rate:,.0f} | {own_rate / peer_rate:.1f}x |")
 
-        rounds = [[rate(per_cpu_second, batches(0)) for batches in (theirs, ours)] for _ in range(3)]
-        report("for each CPU-second", *np.median(rounds, 0))
+        def hosts_share(workers):
+            yield from map(loader.cutter, TrainSampler(count, batch_size, 10**9, world))
+
+        rounds = [[rate(per_cpu_second, batches(0)) for batches in (theirs, ours, hosts_share)] for _ in range(3)]
+        peer_rate, finished, cut = np.median(rounds, 0)
+        report("finished, for each CPU-second", peer_rate, finished)
+        if not loader.resident:
+            report("host's share, for each CPU-second", peer_rate, cut)
         if all_cores:
             torch.set_num_threads(cores)
             best = []
             for batches, counts in [(theirs, {0, 1, cores, cores + 1}), (ours, {0} if loader.resident else {0, cores})]:
                 rates = {n: statistics.median(rate(per_second, batches(n)) for _ in range(3)) for n in sorted(counts)}
                 best.append(max((found, workers) for workers, found in rates.items()))
-            report(f"a second on {cores} cores ({best[0][1]} and {best[1][1]} workers)", best[0][0], best[1][0])
+            report(
+                f"finished, a second on {cores} cores ({best[0][1]} and {best[1][1]} workers)", best[0][0], best[1][0]
+            )
             torch.set_num_threads(1)
 
 

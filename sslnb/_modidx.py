@@ -835,6 +835,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                            'sslnb/data/loading/band_changes.py'),
                                                  'sslnb.data.loading.band_changes.BandChanger.__init__': ( 'lib/data/loading/band_changes.html#bandchanger.__init__',
                                                                                                            'sslnb/data/loading/band_changes.py'),
+                                                 'sslnb.data.loading.band_changes.BandChanger._stretches': ( 'lib/data/loading/band_changes.html#bandchanger._stretches',
+                                                                                                             'sslnb/data/loading/band_changes.py'),
                                                  'sslnb.data.loading.band_changes.BandChanger.plan': ( 'lib/data/loading/band_changes.html#bandchanger.plan',
                                                                                                        'sslnb/data/loading/band_changes.py'),
                                                  'sslnb.data.loading.band_changes.BandChanges': ( 'lib/data/loading/band_changes.html#bandchanges',

@@ -155,7 +155,7 @@ def test_band_changes_follow_their_formula(tmp_path, channels, model, device):
         gain, offset, gamma = (torch.tensor(values[row]).float()[:, None, None] for values in drawn[:3])
         x = tv.hflip(x) if drawn.flip[row] else x
         x = tv.gaussian_blur(x, 13, float(drawn.sigma[row])) if drawn.sigma[row] else x
-        x = 0.5 + gain * (torch.where(x > 0, x**gamma, x) - 0.5**gamma) + 0.25 * offset
+        x = 0.5 + gain * (x.sign() * x.abs() ** gamma - 0.5**gamma) + 0.25 * offset
         torch.testing.assert_close(found, (x - mean) / std, atol=2e-3, rtol=0)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BAND_DRAWS', 'BandChanges', 'draw_band_changes', 'BandChanger']
 
-# %% ../../../nbs/lib/data/loading/band_changes.ipynb #fae74bf7
+# %% ../../../nbs/lib/data/loading/band_changes.ipynb #ea7dfc49
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .augmentation import Changes, bells, blur_rows, flip_rows
+from .augmentation import Changes, Plan, bells, blur_rows, flip_rows
 from .batch import View
 from .normaliser import Normaliser, unnormalising
 from ..preprocessing import Preprocessing
@@ -55,7 +55,7 @@ def draw_band_changes(uniform: np.ndarray, changes: Changes, view: View) -> Band
         sigma=changes.sigma,
     )
 
-# %% ../../../nbs/lib/data/loading/band_changes.ipynb #8c5233aa
+# %% ../../../nbs/lib/data/loading/band_changes.ipynb #545a097e
 class BandChanger:
     "Changes and normalises views of `channels` bands and at most `most_pixels`, for a model with `preprocessing`."
 
@@ -69,39 +69,45 @@ class BandChanger:
         if channels < preprocessing.channels:
             scale = ((-self.mean[0] / self.std[0], (1 - self.mean[0]) / self.std[0]),)  # 0 and 1, once normalised
             self.repeat = Normaliser(replace(preprocessing, scale=scale), device)
-        strengths = np.max([np.multiply(view.strengths, view.jitter > 0) for view in views], 0)
-        self.has_gamma, self.largest_sigma = strengths[2] > 0, max(view.sigma[1] for view in views)
-        self.noise = None
-        if strengths[3] > 0:
-            length = _NOISE_STARTS + most_pixels * channels
-            self.noise = device.upload(np.random.default_rng(0).standard_normal(length, np.float32))
+        self.is_gpu, self.largest_sigma = device.is_gpu, max(view.sigma[1] for view in views)
+        is_noisy = any(view.jitter and view.strengths[3] for view in views)
+        length = _NOISE_STARTS + most_pixels * channels if is_noisy else 0
+        self.noise = device.upload(np.random.default_rng(0).standard_normal(length, np.float32))
 
-    def plan(self, changes: BandChanges, side: int) -> dict[str, np.ndarray]:
+    def _stretches(self, is_wanted: np.ndarray) -> list[slice]:
+        "Slices that hold the rows of which any channel is wanted. A CPU pays for each row, and a GPU for each slice."
+        edges = np.flatnonzero(np.diff(is_wanted.any(1), prepend=False, append=False)).tolist()
+        if self.is_gpu and edges:
+            return [slice(None)]
+        return [slice(start, stop) for start, stop in zip(edges[::2], edges[1::2], strict=True)]
+
+    def plan(self, changes: BandChanges, side: int) -> Plan:
         "The arrays that make `changes` to views whose shorter side is `side`."
         factor = changes.gain / self.std
-        term = changes.offset - factor * np.where(self.mean > 0, np.abs(self.mean) ** changes.gamma, self.mean)
+        term = changes.offset - factor * np.copysign(np.abs(self.mean) ** changes.gamma, self.mean)
         is_blurred = changes.sigma > 0
         return {
             "numbers": np.array([changes.gamma, factor, term, changes.noise], np.float32),
             "noise_start": changes.noise_start,
+            "bent": self._stretches(changes.gamma != 1),
+            "noisy": self._stretches(changes.noise > 0),
             "flipped": np.flatnonzero(changes.flip),
             "blurred": np.flatnonzero(is_blurred),
             "bells": bells(changes.sigma[is_blurred], min(math.ceil(3 * self.largest_sigma), side - 1)),
         }
 
-    def __call__(self, pixels: Tensor, plan: dict[str, Tensor], out: Tensor) -> None:
+    def __call__(self, pixels: Tensor, plan: Plan, out: Tensor) -> None:
         "Write `pixels` (n, channels, H, W) to `out`, changed as the uploaded `plan` says and normalised."
         x, width = self.scaled(pixels, None if self.repeat else out), pixels.shape[3]
         flip_rows(x, plan["flipped"])
         blur_rows(x, plan["blurred"], plan["bells"])
         rows = x.permute(0, 2, 3, 1).flatten(2)
         gamma, factor, term, noise = plan["numbers"][:, :, None].repeat(1, 1, 1, width)
-        if self.has_gamma:
-            below = rows.clamp(max=0)
-            rows.clamp_(min=1e-12).log2_().mul_(gamma).exp2_().add_(below)
+        for part in plan["bent"]:  # `pow` takes three times as long
+            torch.copysign(rows[part].abs().log2_().mul_(gamma[part]).exp2_(), rows[part], out=rows[part])
         torch.addcmul(term, rows, factor, out=rows)
-        if self.noise is not None:
-            windows = self.noise.unfold(0, rows[0].numel(), 1)
-            rows.addcmul_(windows.index_select(0, plan["noise_start"]).view_as(rows), noise)
+        for part in plan["noisy"]:
+            windows = self.noise.unfold(0, rows[0].numel(), 1).index_select(0, plan["noise_start"][part])
+            rows[part].addcmul_(windows.view_as(rows[part]), noise[part])
         if self.repeat:
             self.repeat(x, out)

@@ -37,8 +37,8 @@ from ...runtime.device import Device
 from ...runtime.ranks import World
 from ...settings import Settings
 
-# %% ../../../nbs/lib/data/loading/loader.ipynb #5857a4fb
-_CPU_VALUES = 3 * 2**19
+# %% ../../../nbs/lib/data/loading/loader.ipynb #a19d62d7
+_CPU_PIXELS = 2**19
 
 
 class Augmenter:
@@ -77,7 +77,8 @@ class Augmenter:
         for stack in stacks:
             shape = (len(stack), self.channels, *stack.shape[2:])
             finished.append(torch.empty(shape, device=self.device.where, memory_format=torch.channels_last))
-            step = len(stack) if self.device.is_gpu else max(1, _CPU_VALUES // stack.shape[1:].numel())
+            size = stack.shape[1 if self.bands else 2 :].numel()  # each band counts as a pixel
+            step = len(stack) if self.device.is_gpu else max(1, _CPU_PIXELS // size)
             for pixels, out in zip(stack.split(step), finished[-1].split(step), strict=True):
                 pieces.append((pixels, out))
                 plans.append(self._plan([values[first : first + len(pixels)] for values in fields], min(shape[2:])))
