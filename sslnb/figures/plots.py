@@ -40,20 +40,25 @@ def shortened(text: object, most: int) -> str:
     "Each line of `text`, cut to `most` characters."
     return "\n".join(line if len(line) <= most else f"{line[: most - 1]}…" for line in printable(str(text)).split("\n"))
 
-# %% ../../nbs/lib/figures/plots.ipynb #085ad952
+# %% ../../nbs/lib/figures/plots.ipynb #50d740ac
 Tile = tuple[np.ndarray | None, str]  # an image, None if it is unreadable, and its caption
 TileRow = tuple[str, Sequence[Tile]]  # a heading, and the tiles to its right
 TILE_SIDE = 88
 
 
-def _square(pixels: np.ndarray, side: int) -> Image.Image:
+def _square(pixels: np.ndarray, side: int, whole: bool) -> Image.Image:
     is_tiny = 2 * min(pixels.shape[:2]) <= side
     resampling = Image.Resampling.NEAREST if is_tiny else Image.Resampling.BICUBIC
+    if whole:
+        shape = [max(1, round(side * length / max(pixels.shape[:2]))) for length in pixels.shape[1::-1]]
+        return ImageOps.pad(
+            Image.fromarray(pixels).resize((shape[0], shape[1]), resampling), (side, side), color="white"
+        )
     return ImageOps.fit(Image.fromarray(pixels), (side, side), resampling)
 
 
-def grid(title: str, rows: Sequence[TileRow], side: int = TILE_SIDE) -> Plot:
-    "Rows of square tiles, each row with a heading on its left."
+def grid(title: str, rows: Sequence[TileRow], side: int = TILE_SIDE, whole: bool = False) -> Plot:
+    "Rows of square tiles, each row with a heading on its left. Images are cropped to fill them, unless `whole`."
     captions = [caption for _, tiles in rows for _, caption in tiles if caption]
     caption_lines = max((caption.count("\n") + 1 for caption in captions), default=0)
     column_width, row_height = side + 4, side + 4 + 14 * caption_lines
@@ -76,13 +81,13 @@ def grid(title: str, rows: Sequence[TileRow], side: int = TILE_SIDE) -> Plot:
                 sheet.paste("#e4e4e4", (x, y, x + side, y + side))
                 axes.text(middle, y + side / 2, "unreadable", ha="center", va="center", size=7.5, **ink)
             else:
-                sheet.paste(_square(pixels, side), (x, y))
+                sheet.paste(_square(pixels, side, whole), (x, y))
             axes.text(middle, y + side + 2, shortened(caption, side // 6), ha="center", va="top", size=7.5, **ink)
     axes.imshow(sheet, interpolation="none")
     axes.set_axis_off()
     return plot
 
-# %% ../../nbs/lib/figures/plots.ipynb #ebc5beb1
+# %% ../../nbs/lib/figures/plots.ipynb #770b7f48
 _OVERLAY_SIDE, _MOST_HEADS, _IMAGES_ACROSS = 112, 6, 8
 
 
@@ -104,7 +109,7 @@ def plot_attention(images: np.ndarray, attention: np.ndarray) -> Plot:
             heat = colormaps["inferno"](weights / np.quantile(weights, 0.99))[..., :3]
             tiles.append((_overlay(image, heat, 0.7), name))
         rows.append(("", tiles))
-    return grid("Attention of the last block", rows, _OVERLAY_SIDE)
+    return grid("Attention of the last block", rows, _OVERLAY_SIDE, whole=True)
 
 
 def plot_patches(images: np.ndarray, colours: np.ndarray, layer: str) -> Plot:
@@ -115,7 +120,7 @@ def plot_patches(images: np.ndarray, colours: np.ndarray, layer: str) -> Plot:
     for start in range(0, len(images), _IMAGES_ACROSS):
         part = slice(start, start + _IMAGES_ACROSS)
         rows += [("", plain[part]), ("", coloured[part])]
-    return grid(f"Principal components of the patches at {layer}", rows, _OVERLAY_SIDE)
+    return grid(f"Principal components of the patches at {layer}", rows, _OVERLAY_SIDE, whole=True)
 
 # %% ../../nbs/lib/figures/plots.ipynb #bc211c19
 _LINE_STYLES: list[dict[str, Any]] = [
