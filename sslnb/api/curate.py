@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['By', 'nearest_images', 'find_duplicates', 'find_leaks', 'rank_images', 'find_outliers', 'find_wrong_labels']
 
-# %% ../../nbs/lib/api/curate.ipynb #79cc16fd
+# %% ../../nbs/lib/api/curate.ipynb #487487fc
 import os
 from dataclasses import replace
 from typing import Literal
@@ -16,7 +16,6 @@ from ..analysis.chunks import Array, DeviceName
 from ..analysis.curation import SIDE, best_matches, duplicate_groups, label_doubts, neighbour_distances, thumbnail
 from ..analysis.neighbours import nearest
 from ..data.decoding.decoder import UnreadableImage
-from ..data.images import read_path
 from ..data.tables.paths import Paths
 from ..messages import unknown
 from ..results.features import Features, FeaturesLike
@@ -61,7 +60,7 @@ def nearest_images(
     (similarities,), (rows,) = nearest(query, features[layer], wanted, device)
     return Findings("nearest images", features, rows, {"similarity": similarities})[rows != own][:k]
 
-# %% ../../nbs/lib/api/curate.ipynb #629b50fe
+# %% ../../nbs/lib/api/curate.ipynb #b9adef47
 By = Literal["pixels", "features"]
 _THRESHOLDS = {"pixels": 0.97, "features": 0.98}
 
@@ -78,10 +77,11 @@ def _thumbnails(features: Features) -> np.ndarray:
     remedy = "or use by='features' to compare without the images."
     if features.paths is None:
         raise ValueError(f"Copies are confirmed by their pixels, but these features have no paths. Give them, {remedy}")
-    thumbnails, value_range = np.empty((len(features), SIDE, SIDE), np.uint8), features.source.get("value_range")
+    thumbnails, pictures = np.empty((len(features), SIDE, SIDE), np.uint8), features.pictures()
     try:
-        for row, path in enumerate(features.paths):
-            thumbnails[row] = thumbnail(read_path(path, 4 * SIDE, value_range))
+        for row in range(len(features)):
+            with pictures.open(row) as source:
+                thumbnails[row] = thumbnail(pictures.reading_for(source).picture(source, 4 * SIDE))
     except UnreadableImage as error:
         raise ValueError(f"{error}. Copies are confirmed by their pixels. Put the image back, {remedy}") from error
     return thumbnails

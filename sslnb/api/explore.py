@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['FeatureAnalyses', 'explore', 'watch']
 
-# %% ../../nbs/lib/api/explore.ipynb #7aa6ac8f
+# %% ../../nbs/lib/api/explore.ipynb #cb7ff597
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ..data.decoding.bands import Picks
 from ..identity.code import is_given, is_reference
 from ..results.clusters import Clusters
 from ..results.edits import edit_folders
@@ -28,14 +29,14 @@ from ..results.run import RunLike, is_run, run_folders
 from ..widgets.explorer.view import Explorer
 from ..widgets.watch import Watch
 
-# %% ../../nbs/lib/api/explore.ipynb #19ef22a6
+# %% ../../nbs/lib/api/explore.ipynb #75d5f4b6
 class FeatureAnalyses:
     "One `layer` of `features`. `protocol` is that of their clustering, whose PCA is used again."
 
     def __init__(self, features: Features, layer: str | None, model: Any, protocol: dict[str, Any]) -> None:
         self.features, self.array, self.layer = features, features[layer], layer or features.layers[-1]
         self.model, self.pca = model, protocol.get("pca")
-        self._extractor: Any = None
+        self._embed: Callable[[np.ndarray], np.ndarray] | None = None
 
     def cluster(self, k: int) -> Clusters:
         from sslnb.api.analyses import new_clusters
@@ -65,19 +66,20 @@ class FeatureAnalyses:
         return replace(find_duplicates(Features.in_memory({self.layer: self.array}, **about)), result=self.features)
 
     def embed(self, pixels: np.ndarray, pictures: Pictures) -> np.ndarray:
-        if self._extractor is None:
-            extractor = self._load()
+        if self._embed is None:
+            embed = self._load()
             row = next((row for row in pictures.required().sample if pictures.read(row, 8) is not None), 0)
-            made, stored = _embed(extractor, pictures.read(row, 1024)), np.ravel(self.array[row]).astype(np.float32)
+            made, stored = embed(pictures.load(row)), np.ravel(self.array[row]).astype(np.float32)
             if made.shape != stored.shape or np.linalg.norm(made - stored) > 0.1 * np.linalg.norm(stored):
                 raise ValueError("That model does not give these features. Give explore the one that did, as model=.")
-            self._extractor = extractor
-        return _embed(self._extractor, pixels)
+            self._embed = embed
+        return self._embed(pixels)
 
-    def _load(self) -> Any:
+    def _load(self) -> Callable[[np.ndarray], np.ndarray]:
         from sslnb.api.models import load_model, load_trunk
         from sslnb.data.preprocessing import Preprocessing
-        from sslnb.extraction.extractors import Extractor
+        from sslnb.extraction.extractors import Extractor, PerChannel
+        from sslnb.extraction.inference import infer_one
         from sslnb.models.layers import OUTPUT
 
         source = self.features.source
@@ -92,21 +94,18 @@ class FeatureAnalyses:
         try:
             if self.layer == HEADS and isinstance(model, str | os.PathLike):
                 model = load_model(model)
-            size = source.get("preprocessing", {}).get("size")
-            trunk = load_trunk(model, image_size=size)
+            stored = Preprocessing(**source["preprocessing"]) if "preprocessing" in source else None
+            trunk = load_trunk(model, image_size=stored.shape if stored else None)
         except (OSError, ValueError, LookupError) as error:
             raise ValueError(f"The model of these features does not load: {error} Give explore model=.") from error
-        trunk.preprocessing = Preprocessing(**source.get("preprocessing", trunk.spec["preprocessing"]))
-        layer = self.layer if "layers" in source else OUTPUT
-        return Extractor(trunk.cpu(), [layer], deepcopy(model).cpu().eval() if layer == HEADS else None)
+        prepared, layer = stored or trunk.preprocessing, self.layer if "layers" in source else OUTPUT
+        kind = PerChannel if source.get("per_channel") else Extractor
+        if kind is Extractor:
+            trunk.preprocessing = prepared
+        extractor = kind(trunk.cpu(), [layer], deepcopy(model).cpu().eval() if layer == HEADS else None)
+        return lambda pixels: infer_one(extractor, pixels, prepared)[layer].ravel()
 
-
-def _embed(extractor: Any, pixels: Any) -> np.ndarray:
-    from sslnb.extraction.inference import infer_one
-
-    return infer_one(extractor, pixels, extractor.trunk.preprocessing)[extractor.layers[0]].ravel()
-
-# %% ../../nbs/lib/api/explore.ipynb #3ef0cdcb
+# %% ../../nbs/lib/api/explore.ipynb #5ca2329a
 _KINDS: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]
 
 
@@ -129,12 +128,14 @@ def explore(
     images: object = None,
     model: Any = None,
     edits: str | os.PathLike[str] | None = None,
+    bands: Picks | None = None,
 ) -> Explorer:
     """Look through clusters, features or predictions, or the folder of one, and edit what you find.
 
     `features` give clusters and predictions a map, if they do not bring their own. `images` is the folder that the
     images moved to, or the array they came from. `model` serves searches by image. `edits` is a folder that keeps
-    the edits apart. By default they go into the result's folder, and into `sslnb_edits` here for other results."""
+    the edits apart. By default they go into the result's folder, and into `sslnb_edits` here for other results.
+    `bands` is the one to three channels to show."""
     result = _open(result)
     own = result if isinstance(result, Features) else getattr(result, "features", None)
     features = own if features is None else Features.open(features)
@@ -145,7 +146,7 @@ def explore(
         if not layer and protocol.get("layer") in features.layers:
             layer = protocol["layer"]
         analyses = FeatureAnalyses(features, layer or None, model, protocol)
-    pictures, folders = result.pictures(images), edit_folders(result.path, own.path if own else None)
+    pictures, folders = result.pictures(images, bands), edit_folders(result.path, own.path if own else None)
     return Explorer(result, analyses, pictures, [Path(edits).expanduser().absolute()] if edits else folders)
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['show_curves', 'show_views', 'show_confusion', 'show_neighbours', 'prepare', 'show_attention', 'show_patches']
 
-# %% ../../nbs/lib/api/show.ipynb #3d257e07
+# %% ../../nbs/lib/api/show.ipynb #dda54f42
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from .models import load_trunk
 from ..data.adapting import with_bands_for, with_trained_scale
+from ..data.decoding.bands import Picks
 from ..data.decoding.decoder import UnreadableImage
 from ..data.loading.fitting import fitted
 from ..data.loading.normaliser import Normaliser
@@ -108,9 +109,14 @@ def show_confusion(predictions: Predictions | str | os.PathLike[str], classes: i
     matrix = Predictions.open(predictions).confusion(most=classes)
     return plot_confusion(matrix.names, matrix.counts, matrix.shares)
 
-# %% ../../nbs/lib/api/show.ipynb #129ebea8
+# %% ../../nbs/lib/api/show.ipynb #25725ab6
 def show_neighbours(
-    features: FeaturesLike, rows: int | Sequence[int] = 6, k: int = 7, layer: str | None = None, images: object = None
+    features: FeaturesLike,
+    rows: int | Sequence[int] = 6,
+    k: int = 7,
+    layer: str | None = None,
+    images: object = None,
+    bands: Picks | None = None,
 ) -> Plot:
     "Some images, each with its `k` nearest. `rows` is how many to draw by chance, or a list of which."
     from sslnb.analysis.neighbours import nearest
@@ -124,7 +130,7 @@ def show_neighbours(
         captions = [f"{values[place]:.2f} {features.label(neighbours[place])}" for place in others]
         strips.append(("", np.append(query, neighbours[others]), [features.label(query) or "query", *captions]))
     title = "Images (left) and their nearest neighbours, by cosine similarity"
-    return features.pictures(images).grid(title, strips, across=k + 1)
+    return features.pictures(images, bands).grid(title, strips, across=k + 1)
 
 # %% ../../nbs/lib/api/show.ipynb #71575fa3
 def prepare(images: Sequence[np.ndarray], trunk: Trunk) -> tuple[np.ndarray, Tensor]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['agreement', 'Clusters']
 
-# %% ../../nbs/lib/results/clusters.ipynb #be8cf30b
+# %% ../../nbs/lib/results/clusters.ipynb #6158c86a
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -24,6 +24,7 @@ from .provenance import is_same_model
 from .result import Result
 
 if TYPE_CHECKING:
+    from sslnb.data.decoding.bands import Picks
     from sslnb.figures.plots import Plot
 
 # %% ../../nbs/lib/results/clusters.ipynb #500480b9
@@ -41,7 +42,7 @@ def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         "accuracy": float(table[linear_sum_assignment(table, maximize=True)].sum() / len(classes)),
     }
 
-# %% ../../nbs/lib/results/clusters.ipynb #524d96ed
+# %% ../../nbs/lib/results/clusters.ipynb #25f35794
 class Clusters(Result):
     """`.assignments` and `.similarities` (cosine, to the image's own centroid), with `.centroids` (k, d).
 
@@ -153,16 +154,30 @@ class Clusters(Result):
         groups = {f"{cluster:0{digits}}": rows for cluster, rows in enumerate(self._members) if len(rows)}
         return write_links(folder, self.metadata, groups)
 
-    def show(self, cluster: int | None = None, count: int | None = None, images: object = None) -> "Plot":
+    def show(
+        self, cluster: int | None = None, count: int | None = None, images: object = None, bands: "Picks | None" = None
+    ) -> "Plot":
         """A figure of the `count` largest clusters, or of `count` images of one `cluster`.
 
-        `images` is the folder that the images moved to, or the array or data set that they came from."""
+        `images` is the folder that the images moved to, or the array or data set that they came from. `bands` is the
+        one to three channels to show."""
         if cluster is None:
             title, strips = self._overview(count or 10)
         else:
             title, strips = self._close_up(cluster, count or 32)
         captioned = [(heading, rows, [self.label(row) for row in rows]) for heading, rows in strips]
-        return self.pictures(images).grid(title, captioned)
+        return self.pictures(images, bands).grid(title, captioned)
+
+    def show_map(
+        self, scene: Any = None, count: int = 3, images: object = None, bands: "Picks | None" = None
+    ) -> "Plot":
+        """A figure of the tiles' clusters, painted onto the first `count` scenes.
+
+        `scene` chooses one by name or number, or a list of them. `images` and `bands` are as for `show`."""
+        from sslnb.results.maps import show_map
+
+        names = [f"cluster {cluster}" for cluster in range(self.k)]
+        return show_map(self.pictures(images, bands), np.asarray(self.assignments), names, scene, count)
 
     def _overview(self, count: int) -> tuple[str, list[tuple[str, np.ndarray]]]:
         "A title, and a heading and the first rows of each of the `count` largest clusters."

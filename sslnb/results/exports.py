@@ -165,7 +165,7 @@ def write_file_list(folder: str | Path, table: Table, labels: np.ndarray, split:
         leave_columns(folder, first, table)
     return folder
 
-# %% ../../nbs/lib/results/exports.ipynb #e63dc74c
+# %% ../../nbs/lib/results/exports.ipynb #19fb2864
 def _remove_links(folder: Path, ours: set[str]) -> None:
     "Empty `folder` of the subfolders `ours` and their links. If it holds anything else, nothing is removed."
     ours = ours | {name.partition("/")[0] for name in ours}
@@ -190,6 +190,8 @@ def write_links(folder: str | Path, table: Table, groups: Mapping[str, np.ndarra
     folder, paths = Path(folder).expanduser(), table.paths or Paths.of([])
     if archive_above(Path(paths[0])):
         raise ValueError(f"Images such as {paths[0]} are inside an archive, where no link can lead. Use to_csv.")
+    if any(parent.is_file() for parent in Path(paths[0]).parents):
+        raise ValueError(f"Images such as {paths[0]} are parts of a file, where no link can lead. Use to_csv.")
     if table.splits.any():
         parts = (
             (f"{split}/{name}", rows[table.splits[rows] == code])

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Findings']
 
-# %% ../../nbs/lib/results/findings.ipynb #3f1ae8f9
+# %% ../../nbs/lib/results/findings.ipynb #7ba14808
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -22,9 +22,10 @@ from .exports import write_csv
 from .result import Result
 
 if TYPE_CHECKING:
+    from sslnb.data.decoding.bands import Picks
     from sslnb.figures.plots import Plot
 
-# %% ../../nbs/lib/results/findings.ipynb #9c2455b5
+# %% ../../nbs/lib/results/findings.ipynb #b8a141d1
 _SHOWN = 10
 _NOTES = {"group": "#{}", "suggested": "→ {}", "similarity": "{:.2f}", "distance": "{:.2f}"}  # column: its short form
 
@@ -90,9 +91,9 @@ class Findings(Tabular):
         known = [(form, self.columns[name]) for name, form in _NOTES.items() if name in self.columns]
         return [" ".join(form.format(column[place]) for form, column in known) for place in range(len(self))]
 
-    def show(self, count: int = 32, images: object = None) -> "Plot":
-        "A figure of the first `count`, each with its label or file name and its note. `images` is as for clusters."
-        pictures, shown = self.result.pictures(images), self[:count]
+    def show(self, count: int = 32, images: object = None, bands: "Picks | None" = None) -> "Plot":
+        "The first `count`, each with its label or file name and its note. `images` and `bands` are as for clusters."
+        pictures, shown = self.result.pictures(images, bands), self[:count]
         names = [self.result.label(row) or pictures.file_name(row) for row in shown.rows]
         captions = [f"{name}\n{note}" for name, note in zip(names, shown.notes(), strict=True)]
         return pictures.grid(f"{self.what.capitalize()}: {len(self):,} images", [("", shown.rows, captions)])

@@ -5,32 +5,39 @@
 # %% auto #0
 __all__ = ['Strip', 'Pictures']
 
-# %% ../../nbs/lib/results/pictures.ipynb #adb007b1
+# %% ../../nbs/lib/results/pictures.ipynb #e7167708
 import os
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from contextlib import contextmanager, suppress
+from copy import copy
+from dataclasses import replace
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..data.archives import archive_above
+from ..data.decoding import decoder
+from ..data.decoding.bands import Picks, Reading
 from ..data.decoding.decoder import UnreadableImage
-from ..data.decoding.pixels import ValueRange
-from ..data.images import Images, read_path
+from ..data.decoding.survey import reading_of
+from ..data.images import Images
 from ..data.sources import open_images
+from ..data.storage import Rows
 from ..data.tables.paths import Paths
+from ..data.tables.places import places_at, split_tile
+from ..data.tiles import open_image, rows_in_places, uncut
 from ..figures.summary import data_url, spread_rows
 
 if TYPE_CHECKING:
     from sslnb.figures.plots import Plot
 
-# %% ../../nbs/lib/results/pictures.ipynb #c8e04e12
+# %% ../../nbs/lib/results/pictures.ipynb #b6e5b549
 def _is_there(path: Path) -> bool:
-    "Whether `path` is a file, or lies in an archive that is one."
-    return path.is_file() or archive_above(path) is not None
+    "Whether `path` is a file, or lies in one, as a tile, a slice or a member of an archive does."
+    return any(each.is_file() for each in (path, *path.parents))
 
 
 def _old_place(sample: Sequence[str], new: Path) -> Path:
@@ -45,46 +52,75 @@ def _old_place(sample: Sequence[str], new: Path) -> Path:
         raise FileNotFoundError(f"{new} does not hold these images, such as {paths[0]}. Name the folder that does.")
     return best
 
-# %% ../../nbs/lib/results/pictures.ipynb #5ad81f3c
+# %% ../../nbs/lib/results/pictures.ipynb #894d7517
 Strip = tuple[str, np.ndarray, Sequence[str]]  # a heading, the rows that are drawn beside it, and their captions
 
 
 class Pictures:
     """The images of the `count` rows of a result of that `kind`. `result.pictures(images)` makes these.
 
-    `images` is the folder that they moved to, or the array or data set that they came from."""
+    `images` is the folder that they moved to, or the array or data set that they came from. `reading` is that of
+    their `Images`, or only a range of values. `bands` is the one to three channels to show."""
 
     def __init__(
-        self, kind: str, count: int, paths: Paths | None, value_range: ValueRange | None = None, images: object = None
+        self,
+        kind: str,
+        count: int,
+        paths: Paths | None,
+        reading: Mapping[str, Any] | Sequence[float] | None = None,
+        images: object = None,
+        bands: Picks | None = None,
     ) -> None:
-        self.kind, self.count, self.paths, self.value_range = kind, count, paths, value_range
+        self.kind, self.count, self.paths = kind, count, paths
+        self.reading = Reading.from_json(reading) if isinstance(reading, Mapping) else None
+        self.is_of_values = self.reading is not None
+        self.value_range = None if isinstance(reading, Mapping) else reading
         self.sample = spread_rows(count, 16)
         self.url = lru_cache(maxsize=4096)(self._url)
         self.moved: tuple[Path, Path] | None = None  # the old folder and the new one
-        self.images: Images | None = None
+        self.images: Rows | None = None  # one for each row, if they were given
         if paths is not None and isinstance(images, str | os.PathLike) and Path(images).suffix.lower() != ".npy":
             new = Path(images).expanduser().absolute()
             self.moved = _old_place([paths[row] for row in self.sample], new), new
         elif images is not None:
-            self.images = open_images(images, split="all").with_value_range(value_range)
-            self._rows = self._rows_in(self.images)
+            given = open_images(images, split="all", axes=self.reading.axes if self.reading else None)
+            self.reading = self.reading or Reading.from_json(given.with_value_range(self.value_range).reading)
+            self.images = self._rows_in(given)
+        self.bands = self._checked(bands)
 
-    def _rows_in(self, images: Images) -> np.ndarray:
-        "For each of the result's rows, its row in `images`."
+    def _checked(self, bands: Picks | None) -> Picks | None:
+        return bands if bands is None or self.usual is None else self.usual.shown(bands)
+
+    def _rows_in(self, images: Images) -> Rows:
+        "The result's rows among `images`. Tiles are cut anew from their scenes."
         if self.paths is None:
             if len(images) != self.count:
                 raise ValueError(f"There are {self.count:,} rows but {len(images):,} images. Give one a row.")
-            return np.arange(len(images))
-        rows = self.paths.places_in(images.paths)
-        if rows.min() < 0:
-            lost = self.paths[int(rows.argmin())]
-            raise ValueError(f"{images.description} has no image {lost}. Give the images that the rows were made from.")
-        return rows
+            return images.rows
+
+        rows = uncut(images.rows).scenes
+
+        def rows_at(paths: Paths) -> Rows:
+            places = paths.places_in(rows.paths)
+            if places.min() < 0:
+                remedy = "Give the images that the rows were made from."
+                raise ValueError(f"{images.description} has no image {paths[int(places.argmin())]}. {remedy}")
+            return rows.take(places)
+
+        tiles = places_at(self.paths)
+        return rows_in_places(tiles, rows_at, images.axes) if tiles else rows_at(self.paths)
+
+    def with_bands(self, bands: Picks | None) -> "Pictures":
+        "The same pictures of other `bands`. None is the usual ones."
+        pictures = copy(self)
+        pictures.bands = self._checked(bands)
+        pictures.url = lru_cache(maxsize=4096)(pictures._url)
+        return pictures
 
     def path(self, row: int) -> str:
         "Where the image is now."
         if self.images is not None:
-            return self.images.paths[self._rows[row]]
+            return self.images.paths[row]
         if self.paths is None:
             return f"row {row}"
         path = self.paths[row]
@@ -102,7 +138,7 @@ class Pictures:
         paths = [Path(self.path(row)) for row in self.sample]
         if any(map(_is_there, paths)):
             return None
-        if paths[0].name.isdigit():
+        if not paths[0].is_absolute() and Path(split_tile(str(paths[0]))[0]).name.isdigit():
             return f"These {self.kind} came from an array or data set, not from files. Pass it as images=."
         return f"The images, such as {paths[0]}, are no longer there. If they moved, give the new folder as images=."
 
@@ -112,14 +148,51 @@ class Pictures:
             raise FileNotFoundError(problem)
         return self
 
+    @contextmanager
+    def open(self, row: int) -> Iterator[Any]:
+        "One image, as something that `open_raster` takes. Raises `UnreadableImage`."
+        path = self.path(row)
+        with decoder.reading(path), open_image(path) if self.images is None else self.images.open(row) as source:
+            yield source
+
+    def reading_for(self, source: Any) -> Reading:
+        "How to read the open image `source`, which need not be one of these."
+        return self.reading or reading_of(source, self.value_range)
+
+    @cached_property
+    def usual(self) -> Reading | None:
+        "How these images are read, or else how one of them is. None if none can be."
+        if self.reading:
+            return self.reading
+        for row in self.sample:
+            with suppress(UnreadableImage), self.open(row) as source:
+                return self.reading_for(source)
+        return None
+
     def read(self, row: int, short_side: int) -> np.ndarray | None:
         "One image, or None if it cannot be read."
-        try:
-            if self.images is not None:
-                return self.images.read(int(self._rows[row]), short_side)
-            return read_path(self.path(row), short_side, self.value_range)
-        except UnreadableImage:
-            return None
+        with suppress(UnreadableImage), self.open(row) as source:
+            return self.reading_for(source).picture(source, short_side, self.bands)
+        return None
+
+    def model_input(self, source: Any) -> np.ndarray:
+        "An open image as a model gets it. Results that keep no reading were made from 8-bit pictures."
+        how = self.reading_for(source)
+        return how.load(source, 1024) if self.is_of_values else how.picture(source, 1024)
+
+    def load(self, row: int) -> np.ndarray:
+        "`model_input` of one of these images."
+        with self.open(row) as source:
+            return self.model_input(source)
+
+    def scene(self, row: int, side: int) -> tuple[np.ndarray, tuple[int, int]] | None:
+        "A picture of the whole scene of a tile, with a long side of at most `side`, and the scene's own size."
+        with suppress(UnreadableImage), self.open(row) as tile:
+            how = self.reading_for(tile)
+            scene = replace(tile.scene, axes=how.axes)
+            short_side = max(1, side * min(scene.size) // max(scene.size))
+            return how.picture(scene.overview(2 * side), short_side, self.bands), scene.size
+        return None
 
     def _url(self, row: int, side: int, is_square: bool = True) -> str:
         "An image for HTML; empty if it cannot be read."
@@ -139,7 +212,11 @@ class Pictures:
 
     def file_name(self, row: int) -> str:
         "The last part of the image's path, which serves as the caption of an image with no label."
-        return Path(self.path(row)).name
+        path, window = split_tile(self.path(row))
+        name = Path(path).name
+        if name.isdigit() and Path(path).is_absolute():  # a slice
+            name = f"{Path(path).parent.name}/{name}"
+        return name if window is None else f"{window.x}, {window.y} in {name}"
 
     def grid(self, title: str, strips: Iterable[Strip], across: int = 8) -> "Plot":
         "A figure of `strips`. One of more than `across` images goes on in the next line."
@@ -155,7 +232,7 @@ class Pictures:
 
     @property
     def are_files(self) -> bool:
-        "Whether the images are files or members of archives, and not rows of an array."
+        "Whether the images lie in files, and are not rows of an array in memory."
         return any(_is_there(Path(self.path(row))) for row in self.sample)
 
     def files(self, rows: Iterable[int]) -> Iterator[str]:

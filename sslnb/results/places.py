@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['carried_along', 'with_root', 'note_move', 'as_placed_now']
 
-# %% ../../nbs/lib/results/places.ipynb #59440cc9
+# %% ../../nbs/lib/results/places.ipynb #f64b1a4c
 import os
 from contextlib import suppress
 from pathlib import Path
@@ -13,7 +13,6 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from ..data.storage import content_digest
 from ..data.tables.paths import Paths
 from ..data.tables.table import Table
 from ..figures.summary import spread_rows
@@ -24,10 +23,10 @@ def carried_along(path: str, origin: Path, folder: Path) -> str:
     "Where `path` would be, had it moved together with the folder that was at `origin` and is now at `folder`."
     return os.path.normpath(folder / os.path.relpath(path, origin))
 
-# %% ../../nbs/lib/results/places.ipynb #1575c6a2
+# %% ../../nbs/lib/results/places.ipynb #43ab64c3
 def with_root(table: Table, old: str, new: str) -> Table | None:
     "`table` with the folder `old` of its paths replaced by `new`, if all lie in it and a sample is found there."
-    from sslnb.data.archives import open_path  # whose readers of tables would slow the opening of every result
+    from sslnb.data.sources.tables import rows_at  # whose readers of tables would slow the opening of every result
 
     old, new, paths = old.rstrip("/") + "/", new.rstrip("/") + "/", (table.paths or Paths.of([])).spelt_out()
     if not pc.all(pc.starts_with(paths.array, os.fsencode(old))).as_py():
@@ -35,8 +34,9 @@ def with_root(table: Table, old: str, new: str) -> Table | None:
     moved = Paths(pc.binary_replace_slice(paths.array, 0, len(os.fsencode(old)), b""), new)
     rows, found = spread_rows(len(table), 5), 0
     for row in rows:
-        with suppress(OSError, ValueError), open_path(Path(moved[row])) as file:
-            found += table.contents is None or content_digest(file) == table.contents[row]
+        with suppress(OSError, ValueError):
+            content = rows_at(moved[[row]]).digest(0)
+            found += table.contents is None or content == table.contents[row]
     return table.with_paths(moved) if 2 * found > len(rows) else None
 
 # %% ../../nbs/lib/results/places.ipynb #3ad3ea4c

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Confusion', 'confusion_matrix', 'Predictions']
 
-# %% ../../nbs/lib/results/predictions.ipynb #1b4b754a
+# %% ../../nbs/lib/results/predictions.ipynb #2202d363
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +20,7 @@ from .score import Score
 from .storage import row_blocks
 
 if TYPE_CHECKING:
+    from sslnb.data.decoding.bands import Picks
     from sslnb.figures.plots import Plot
 
 # %% ../../nbs/lib/results/predictions.ipynb #49584384
@@ -47,7 +48,7 @@ def confusion_matrix(true: np.ndarray, predicted: np.ndarray, names: Sequence[st
     totals = np.bincount(true, minlength=len(names))[classes].clip(min=1)
     return Confusion(classes, [names[number] for number in classes], table, table / totals[:, None])
 
-# %% ../../nbs/lib/results/predictions.ipynb #cb73709b
+# %% ../../nbs/lib/results/predictions.ipynb #20cb6078
 class Predictions(Result):
     "`.top_classes` and `.confidences`, (n, k) and best first, and `.probabilities`, (n, classes)."
 
@@ -143,8 +144,8 @@ class Predictions(Result):
         self.require_paths()
         return write_file_list(folder, self.metadata, np.array(self.names), split)
 
-    def show(self, count: int = 8, images: object = None) -> "Plot":
-        "A figure of the surest and least sure predictions, and the surest mistakes. `images` is as for clusters."
+    def show(self, count: int = 8, images: object = None, bands: "Picks | None" = None) -> "Plot":
+        "The surest and least sure predictions, and the surest mistakes. `images` and `bands` are as for clusters."
         title = f"{len(self):,} predictions"
         surest_first = np.argsort(-self.confidences[:, 0], stable=True)
         groups = {"most confident": surest_first[:count], "least confident": surest_first[::-1][:count]}
@@ -153,7 +154,18 @@ class Predictions(Result):
             is_mistake = (self.truth >= 0) & (self.truth != self.top_classes[:, 0])
             groups["confident mistakes"] = surest_first[is_mistake[surest_first]][:count]
         strips = [(heading, rows, [self._caption(row) for row in rows]) for heading, rows in groups.items()]
-        return self.pictures(images).grid(title, strips)
+        return self.pictures(images, bands).grid(title, strips)
+
+    def show_map(
+        self, scene: Any = None, count: int = 3, images: object = None, bands: "Picks | None" = None
+    ) -> "Plot":
+        """A figure of the tiles' best classes, painted onto the first `count` scenes.
+
+        `scene` chooses one by name or number, or a list of them. `images` and `bands` are as for `show`."""
+        from sslnb.results.maps import show_map
+
+        best = np.asarray(self.top_classes[:, 0])
+        return show_map(self.pictures(images, bands), best, self.model_classes, scene, count)
 
     def _caption(self, row: int) -> str:
         "A row's best class with its confidence, and below it the label if that is another."

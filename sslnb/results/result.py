@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Result', 'open_result']
 
-# %% ../../nbs/lib/results/result.ipynb #7bd20dd0
+# %% ../../nbs/lib/results/result.ipynb #da05d3be
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -23,6 +23,7 @@ from .places import as_placed_now, note_move, with_root
 from .storage import Blocks, check_target, read_folder, row_blocks, stored_kind, write_folder, writing
 
 if TYPE_CHECKING:
+    from sslnb.data.decoding.bands import Picks
     from sslnb.results.pictures import Pictures
 
 # %% ../../nbs/lib/results/result.ipynb #972169ed
@@ -59,7 +60,7 @@ def _describe(
     }
     return table, whole, record
 
-# %% ../../nbs/lib/results/result.ipynb #b04d48b3
+# %% ../../nbs/lib/results/result.ipynb #6aae1578
 _INHERITED = ("metadata", "skipped", "source")
 
 
@@ -224,13 +225,16 @@ class Result(Tabular):
             return len(self) == len(other)
         return self.paths == other.paths or self.stored_paths == other.stored_paths
 
-    def pictures(self, images: object = None) -> "Pictures":
-        "The rows' images. `images` is the folder that they moved to, or the array or data set that they came from."
+    def pictures(self, images: object = None, bands: "Picks | None" = None) -> "Pictures":
+        """The rows' images. `images` is the folder that they moved to, or the array or data set that they came from.
+
+        `bands` is the one to three channels to show, by number or by name."""
         from sslnb.results.pictures import Pictures
 
-        pictures = Pictures(self.kind, len(self), self.paths, self.source.get("value_range"), images)
+        reading = self.source.get("reading") or self.source.get("value_range")
+        pictures = Pictures(self.kind, len(self), self.paths, reading, images, bands)
         if pictures.moved and self._follow(*map(str, pictures.moved)):
-            return self.pictures()
+            return self.pictures(bands=bands)
         return pictures
 
     def _follow(self, old: str, new: str) -> bool:

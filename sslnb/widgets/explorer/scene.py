@@ -5,26 +5,26 @@
 # %% auto #0
 __all__ = ['CARDS', 'THUMBNAIL', 'VIEWS', 'COLOURINGS', 'Look', 'Scene']
 
-# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #fb8dc6e6
+# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #ef8aaa45
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from ...figures.curves import COLOURS
-from ...figures.summary import summary_html
+from ...figures.curves import GROUP_COLOURS
+from ...figures.summary import printable, summary_html
 from ...results.findings import Findings
 from ...results.pictures import Pictures
 from ...results.predictions import Predictions
 from .curation import Curation
 from .groups import ORDERS, SORTS, Groups, page_of
 
-# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #4480846c
+# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #735d0ea7
 CARDS, THUMBNAIL = 12, 144
 VIEWS = ("duplicates", "outliers", "wrong labels", "excluded")
 COLOURINGS = ("cluster", "label", "outlier score")
-_CLUSTERS = [*COLOURS[:9], "#d6336c", "#0c8599", "#a9c521", "#e8730c", "#7048e8", "#22c3e6", "#c99a6b", "#c040c0"]
+_CLUSTERS = list(GROUP_COLOURS)
 _LABELS = ["#1b9e77", "#e6ab02", "#e7298a", "#7570b3", "#d95f02", "#1f9bd1", "#66a61e", "#a6761d", "#fb9a99", "#b07aa1"]
 _RAMP = ["#8fa6c9", "#9b9ac4", "#ae8bb8", "#c47aa2", "#d96883", "#e8565c", "#e82c1f"]
 _NO_LABEL = "#9498a0"
@@ -59,7 +59,7 @@ def _describe(edit: dict[str, Any]) -> str:
         return f"merge cluster {edit['cluster']} into {edit['into']}"
     return f"name cluster {edit['cluster']}"
 
-# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #560589dc
+# %% ../../../nbs/lib/widgets/explorer/scene.ipynb #27e93abe
 class Scene:
     "The edited `state` of an explorer, as its `look` shows it."
 
@@ -107,7 +107,15 @@ class Scene:
             "folder": str(state.edits.log.folders[0]),
             "hasFeatures": state.analyses is not None,
             "hasLabels": bool(state.result.classes),
+            "bands": self._bands(),
         }
+
+    def _bands(self) -> dict[str, Any] | None:
+        "The bands to choose from, and those that are shown. Ordinary pictures have no choice, unless a cell made one."
+        usual, chosen = self.state.pictures.usual, self.state.pictures.bands
+        if usual is None or (usual.bands.is_picture and chosen is None):
+            return None
+        return {"names": list(map(printable, usual.bands.names)), "shown": usual.shown(chosen) or usual.bands.shown}
 
     def tiles(self, rows: list[int], side: int, notes: list[str] | None = None) -> list[dict[str, Any]]:
         "A thumbnail, a caption and the cluster of each of `rows`."

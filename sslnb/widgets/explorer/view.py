@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['MOST_COMPARED', 'Explorer']
 
-# %% ../../../nbs/lib/widgets/explorer/view.ipynb #6bab850d
+# %% ../../../nbs/lib/widgets/explorer/view.ipynb #1e4a1971
 import io
 import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ...data.decoding.bands import Picks
 from ...data.decoding.decoder import reading
-from ...data.decoding.survey import decode
+from ...data.parts import Channels
+from ...data.tiles import open_image
 from ...figures.summary import data_url
 from ...messages import unknown
 from ...results.clusters import Clusters
@@ -30,7 +33,7 @@ from .projection import inside, lay_out
 from .scene import COLOURINGS, THUMBNAIL, VIEWS, Look, Scene
 from ..live import action
 
-# %% ../../../nbs/lib/widgets/explorer/view.ipynb #e23e1bfc
+# %% ../../../nbs/lib/widgets/explorer/view.ipynb #5f1e361c
 MOST_COMPARED = 100_000
 
 
@@ -232,19 +235,26 @@ class Explorer(Curation):
         self.show(self.look.neighbours or [])
 
     @action
-    def search(self, image: str | os.PathLike[str]) -> None:
-        "Fill the gallery with the images most like the file `image`, which need not be in the set."
-        self._search(Path(image).name, Path(image).expanduser().read_bytes())
+    def search(self, image: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> None:
+        "Fill the gallery with the images most like the file `image`, or a list of a file for each channel."
+        paths = [Path(each).expanduser() for each in ([image] if isinstance(image, str | os.PathLike) else image)]
+        with ExitStack() as files:
+            sources = [files.enter_context(open_image(str(path))) for path in paths]
+            self._search_by(paths[0].name, sources[0] if len(sources) == 1 else Channels(sources))
 
     @action
     def _search(self, name: str, content: bytes) -> None:
-        analyses = self._need_analyses()
+        self._search_by(name, io.BytesIO(content))
+
+    def _search_by(self, name: str, source: Any) -> None:
+        analyses, pictures = self._need_analyses(), self.pictures
         with reading(name):
-            pixels = decode(io.BytesIO(content), 1024, self.pictures.value_range)
+            pixels = pictures.model_input(source)
+            url = data_url(pictures.reading_for(source).picture(source, 360, pictures.bands))
 
         def show(found: Findings) -> None:
             self.inspect(None)
-            self.look.query = {"name": name, "url": data_url(decode(pixels, 360))}
+            self.look.query = {"name": name, "url": url}
             self.show(replace(found, what=f"most like {name}"))
 
         self._later("Searching", lambda: analyses.nearest(analyses.embed(pixels, self.pictures), 4 * PAGE), show)
@@ -252,7 +262,12 @@ class Explorer(Curation):
     @action
     def relocate(self, images: object) -> None:
         "Point at the folder that the images moved to, or at the array or data set that they came from."
-        self.pictures = self.result.pictures(images)
+        self.pictures = self.result.pictures(images, self.pictures.bands)
+
+    @action
+    def bands(self, bands: Picks | None = None) -> None:
+        "Show one to three channels, by number or by name. None goes back to the usual ones."
+        self.pictures = self.pictures.with_bands(bands)
 
     @action
     def _quietly_peek(self, rows: list[int]) -> None:
