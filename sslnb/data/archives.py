@@ -6,7 +6,7 @@
 __all__ = ['SPAN', 'COMPRESSED', 'read_span', 'refuse_compressed', 'picture_columns', 'encoded', 'is_archive', 'indexes_of',
            'spans_in', 'read_member', 'Members', 'members_of', 'archive_above', 'open_path']
 
-# %% ../../nbs/lib/data/archives.ipynb #377ed1ae
+# %% ../../nbs/lib/data/archives.ipynb #5505e450
 import io
 import os
 import shlex
@@ -26,7 +26,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from .filenames import is_hidden, is_image
+from .filenames import IMAGE_SUFFIXES, is_array, is_hidden, is_image
 from .storage import Files, Rows, stat_files, take_paths
 from .tables.arrow import to_arrow, to_numpy
 from .tables.paths import Paths
@@ -35,7 +35,7 @@ from .tables.sheet import holds_pictures
 from ..files import atomic_write, cache_folder
 from ..identity import digest
 
-# %% ../../nbs/lib/data/archives.ipynb #57fccb15
+# %% ../../nbs/lib/data/archives.ipynb #d5546200
 SPAN = (".offset", ".size", ".packed", ".crc")  # `.packed` is -1 for plain bytes, and a zip member's stored size
 _Span = tuple[int, int, int, int]
 _LARGEST = 2**31
@@ -53,7 +53,8 @@ def _sample_of(name: str) -> str:
 
 def _index(path: Path, spans: dict[str, _Span]) -> pa.Table:
     "The index of the members at `spans`, with what their `.cls` and `.json` members say."
-    stems = {name: name.rpartition(".")[0] for name in spans if is_image(name)}
+    images = max(list(filter(is_image, spans)), list(filter(is_array, spans)), key=len)
+    stems = {name: name.rpartition(".")[0] for name in images}
     main = {stem for name, stem in stems.items() if stem == _sample_of(name)}  # 001.jpg, not 001.mask.png
     samples = {name for name, stem in stems.items() if stem in main or _sample_of(name) not in main}
     records: dict[str, dict[str, Any]] = {name: {} for name in spans}
@@ -140,7 +141,7 @@ def _zip_index(path: Path) -> pa.Table:
     spans = {name: (each.header_offset, each.file_size, each.compress_size, each.CRC) for name, each in members.items()}
     return _index(path, {name: spans[name] for name in sorted(spans, key=lambda name: name.split("/"))})
 
-# %% ../../nbs/lib/data/archives.ipynb #ebaeac01
+# %% ../../nbs/lib/data/archives.ipynb #50ec8560
 def picture_columns(path: Path) -> list[str]:
     "The columns of a Parquet file that hold images."
     try:
@@ -159,7 +160,7 @@ def encoded(column: Any) -> Any:
 
 def _suffix(content: bytes) -> str:
     "The decoder goes by content, so this only has to say whether the image may be deeper than 8 bits."
-    return {b"\xff\xd8": ".jpg", b"II": ".tif", b"MM": ".tif"}.get(content[:2], ".png")
+    return {b"\xff\xd8": ".jpg", b"II": ".tif", b"MM": ".tif", b"\x93N": ".npy"}.get(content[:2], ".png")
 
 
 def _parquet_index(path: Path) -> pa.Table:
@@ -185,7 +186,7 @@ def _parquet_index(path: Path) -> pa.Table:
         raise ValueError(f"{path} has no column of images.")
     return pa.concat_tables(parts)
 
-# %% ../../nbs/lib/data/archives.ipynb #9b729775
+# %% ../../nbs/lib/data/archives.ipynb #d9cdba74
 _INDEXERS = {".tar": _tar_index, ".zip": _zip_index, ".parquet": _parquet_index}
 _WORTH_PROCESSES = 2**26
 
@@ -204,7 +205,7 @@ def _store_of(path: Path) -> Path:
 
 
 def _state(path: Path) -> dict[bytes, bytes]:
-    return {b"archive": digest(stat_files([str(path)]), SPAN).encode()}
+    return {b"archive": digest(stat_files([str(path)]), SPAN, IMAGE_SUFFIXES).encode()}
 
 
 def _kept_index(path: Path) -> pa.Table | None:

@@ -49,7 +49,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #99e30723
+# %% ../../nbs/lib/data/images.ipynb #968683fa
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -267,6 +267,11 @@ class Images(Tabular):
         "The same rows, read with these `axes`."
         return self if axes in (None, self.axes) else self._changed(_survey=replace(self._survey, axes=axes))
 
+    def read_as(self, reading: Mapping[str, Any]) -> "Images":
+        "The same rows with the bands that another set's `reading` has."
+        how = Reading.from_json(reading)
+        return self._changed(_survey=Survey(self.rows, how.axes, how.keeps_alpha, how.stored), _picks=how.picks)
+
     def with_rows(self, rows: Rows, owners: np.ndarray) -> "Images":
         "Other `rows` that are parts of these images, and are read like them. Row `i` is a part of row `owners[i]`."
         table = _without_paths(self._table.take(owners))
@@ -377,7 +382,7 @@ def _without_paths(table: Table) -> Table:
         table = table.with_labels(None, table.classes)
     return table.with_paths(None)
 
-# %% ../../nbs/lib/data/images.ipynb #bfced4bf
+# %% ../../nbs/lib/data/images.ipynb #d6f88258
 def join(parts: Sequence[Images]) -> Images:
     "One data set after another."
     if len(parts) == 1:
@@ -389,9 +394,11 @@ def join(parts: Sequence[Images]) -> Images:
     rows, notes = Joined.of([part.rows for part in parts]), dict.fromkeys(note for part in parts for note in part.notes)
     images = Images(rows, description, stack([part.metadata for part in parts]), notes)
     images.apart = tuple(other for part in parts for other in part.apart)
-    if len(ways := {(part._picks, part.axes, part._survey.keeps_alpha) for part in parts}) > 1:
+    picks, axes = {part._picks for part in parts}, {part.axes for part in parts} - {None}
+    if len(picks) > 1 or len(axes) > 1:
         raise ValueError(f"{description} were opened with different channels= or axes=. Give those for them together.")
-    images._picks, images._survey.axes, images._survey.keeps_alpha = ways.pop()
+    images._picks, keeps_alpha = picks.pop(), any(part._survey.keeps_alpha for part in parts)
+    images._survey = Survey(rows, next(iter(axes), None), keeps_alpha, parts[0]._survey.known)
     scales = {part._scale for part in parts}
     return images.with_scale(scales.pop()) if len(scales) == 1 else images
 

@@ -27,7 +27,7 @@ from .storage import Rows, array_as_file, take_paths
 from .tables.paths import Paths
 from ..identity import digest
 
-# %% ../../nbs/lib/data/parts.ipynb #3ecec3d9
+# %% ../../nbs/lib/data/parts.ipynb #e1b80872
 @dataclass
 class Slice(Part):
     "One slice of an open `source`."
@@ -80,7 +80,7 @@ class Slices(Rows):
     def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
         try:
             with reading(self.paths[row]), self.open(row) as source:
-                return array_as_file(source.raster(self.axes).pixels())
+                return array_as_file(source.raster(self.axes).identity())
         except UnreadableImage as error:
             raise OSError(error.reason) from error
 

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import re
 import struct
 import zlib
 from itertools import product
@@ -142,12 +143,12 @@ def test_cmyk(read):
 def test_twelve_bits_in_sixteen(read, write, bands):
     pixels = TWELVE_BITS[:, :, :bands]
     assert np.array_equal(read(write(pixels))[:, :, :bands], np.round(pixels / 4095 * 255))
-    assert np.array_equal(read(write(pixels), value_range=(0, 65535))[:, :, :bands], np.round(pixels / 257))
+    assert np.array_equal(read(write(pixels), reading=(0, 65535))[:, :, :bands], np.round(pixels / 257))
 
 
 def test_float_and_signed_files(read):
     assert read(encoded(np.array([[0, 0.25, 1, np.nan]], np.float32), "TIFF"))[0, :, 0].tolist() == [0, 64, 255, 0]
-    assert read(encoded(np.array([[-1000, 0, 3000]], np.int32), "TIFF"))[0, :, 0].tolist() == [0, 64, 255]
+    assert read(encoded(np.array([[-1024, 0, 3072]], np.int32), "TIFF"))[0, :, 0].tolist() == [0, 64, 255]
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.int32, np.float32])
@@ -202,11 +203,8 @@ def test_a_few_deep_files_among_many(tmp_path):
         (b"", "empty"),
         (b"<html>404</html>", "not a JPEG"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 1 1\n", "not a JPEG"),
-        (tiff(np.zeros((4, 4, 13), np.uint16)), "13 bands"),
-        (tiff(np.zeros((4, 4, 4), np.uint8), extra=0), "4 bands"),
-        (tiff(TWELVE_BITS.astype(np.float32)), "floats or signed"),
-        (tiff(TWELVE_BITS, planar=2), "separate planes"),
-        (encoded(RGB[:, :, 0], "TIFF", description="ImageJ=1.54\nimages=5\nchannels=5\n"), "5 bands"),
+        (tiff(TWELVE_BITS, planar=2), "strips or tiles are missing"),
+        (encoded(RGB[:, :, 0], "TIFF", description="ImageJ=1.54\nimages=5\nchannels=5\n"), "pages .* are missing"),
         (png([b""], 50_000, 50_000, 8, 2), "50000 x 50000 is past the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -215,7 +213,7 @@ def test_refusals_name_the_file_and_the_cause(read, data, reason):
     with pytest.raises(UnreadableImage, match=reason) as caught:
         read(data)
     error = pickle.loads(pickle.dumps(caught.value))
-    assert error.path.endswith("image.png") and reason in error.reason
+    assert error.path.endswith("image.png") and re.search(reason, error.reason)
 
 
 @pytest.mark.filterwarnings("error")

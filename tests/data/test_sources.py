@@ -470,8 +470,6 @@ def test_check_allows_some_bad_files_but_not_most(tmp_path):
         ([], {}, "empty"),
         (7, {}, "from a int"),
         (PIXELS[0], {}, "not as shape"),
-        (np.zeros((2, 13, 8, 8)), {}, "8 bands"),
-        (np.zeros((2, 4, 8, 8), np.uint16), {}, "4 bands"),
         ((PIXELS, [0, 1]), {}, "6 images, but the labels"),
         (PIXELS, {"limit": 0}, "limit=0"),
         (PIXELS, {"split": "tset"}, "Did you mean 'test'"),

@@ -22,7 +22,7 @@ from .scale import find_scale, glimpse, is_missing
 from ..preprocessing import Scale
 from ...messages import counted, listed, unknown
 
-# %% ../../../nbs/lib/data/decoding/bands.ipynb #23b034d7
+# %% ../../../nbs/lib/data/decoding/bands.ipynb #95f0c134
 Picks = int | str | Sequence[int | str]
 
 
@@ -79,14 +79,19 @@ class Bands:
         return Bands(len(numbers), self.dtype, tuple(self.names[band] for band in numbers), rgb)
 
     @property
-    def shown(self) -> tuple[int, ...]:
-        "The bands that a picture shows unless others are asked for. Sentinel-2's twelve or thirteen begin with blue."
-        names = [name.upper().replace("B0", "B") for name in self.names]
+    def true_colour(self) -> tuple[int, int, int] | None:
+        "`rgb`, or else a guess that is only for pictures: Sentinel-2's bands B4, B3 and B2."
         if self.rgb:
             return self.rgb
-        if self.count > 3 and {"B4", "B3", "B2"} <= set(names):
+        names = [name.upper().replace("B0", "B") for name in self.names]
+        if {"B4", "B3", "B2"} <= set(names):
             return names.index("B4"), names.index("B3"), names.index("B2")
-        return (3, 2, 1) if self.count in (12, 13) and not self.has_names else RGB[: self.count]
+        return (3, 2, 1) if self.count in (12, 13) and not self.has_names else None
+
+    @property
+    def shown(self) -> tuple[int, ...]:
+        "The bands that a picture shows unless others are asked for."
+        return self.true_colour or RGB[: self.count]
 
     def __str__(self) -> str:
         if self.is_picture:
@@ -155,7 +160,7 @@ def _to_8_bits(pixels: np.ndarray, scale: np.ndarray) -> np.ndarray:
     low, high = scale.T
     return _in_type((pixels - low) / (high - low) * 255, "uint8")
 
-# %% ../../../nbs/lib/data/decoding/bands.ipynb #864b3a1c
+# %% ../../../nbs/lib/data/decoding/bands.ipynb #594694a5
 @dataclass(frozen=True)
 class Reading:
     """The files have the bands `stored`, of which `picks` are used. `scale` is that of the picked ones.
@@ -262,4 +267,7 @@ class Reading:
         order = [min(band, pixels.shape[2] - 1) for band in (shown * 3)[:3]]
         if pixels.dtype == np.uint8:
             return np.ascontiguousarray(pixels[:, :, order])
-        return np.ascontiguousarray(_to_8_bits(pixels[:, :, order], np.array(self.scale, np.float32)[order]))
+        scale = np.array(self.scale, np.float32)[order]
+        if shown == self.bands.true_colour:
+            scale[:] = scale[:, 0].min(), scale[:, 1].max()
+        return np.ascontiguousarray(_to_8_bits(pixels[:, :, order], scale))

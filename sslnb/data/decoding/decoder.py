@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DECODER_VERSION', 'open_raster', 'UnreadableImage', 'reading', 'to_rgb']
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #e6734a0e
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #1b9fd451
 import io
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,10 +17,10 @@ from PIL import Image
 from .dicom import DicomRaster
 from .pillow import MissingExtra, PillowRaster, flatten, open_file
 from .pixels import ValueRange, array_to_rgb, as_array, is_deep
-from .rasters import ArrayRaster, Part, Raster, file_axes, image_axes
+from .rasters import ArrayRaster, Part, Raster, assumption_in, file_axes, image_axes
 from .tiff import TIFF_PREFIXES, open_tiff
 
-# %% ../../../nbs/lib/data/decoding/decoder.ipynb #9c281c7b
+# %% ../../../nbs/lib/data/decoding/decoder.ipynb #ae207c62
 def _npy_array(file: IO[bytes]) -> np.ndarray:
     major, _ = np.lib.format.read_magic(file)
     read_header = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
@@ -37,9 +37,13 @@ def _open_npy(file: IO[bytes], axes: str | None, is_stack: bool) -> Raster:
     array = _npy_array(file)
     if axes and len(axes) == array.ndim:
         return ArrayRaster(array, axes)
+    if axes and len(axes) == array.ndim - 1 and set(axes) <= set("YXC"):
+        return ArrayRaster(array, f"N{axes}")
     if is_stack and array.ndim in (3, 4):
-        return ArrayRaster(array, "N" + (axes if axes and len(axes) == array.ndim - 1 else image_axes(array.shape[1:])))
-    return ArrayRaster(array, file_axes(array.shape))
+        return ArrayRaster(array, f"N{image_axes(array.shape[1:])}")
+    raster = ArrayRaster(array, file_axes(array.shape))
+    raster.assumption = assumption_in(raster.axes, raster.count) if raster.count != 3 else ""
+    return raster
 
 
 def open_raster(source: Any, axes: str | None = None, is_stack: bool = False) -> Raster:

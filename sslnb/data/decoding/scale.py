@@ -60,7 +60,7 @@ def is_missing(pixels: np.ndarray, no_data: float | None) -> np.ndarray:
         missing = ~(np.abs(pixels) < 1e38)
         return missing if no_data is None else missing | (pixels == pixels.dtype.type(no_data))
 
-# %% ../../../nbs/lib/data/decoding/scale.ipynb #b102f19a
+# %% ../../../nbs/lib/data/decoding/scale.ipynb #75b88bb7
 def _typical_top(values: np.ndarray) -> float:
     "The greatest of `values` but for a tenth of them."
     return float(np.sort(values)[-1 - (math.ceil(len(values) / 10) if len(values) >= 5 else 0)])
@@ -73,9 +73,8 @@ def _picture_top(low: float, high: float, dtype: np.dtype, is_picture_like: bool
     if dtype.kind == "f" and high <= 1.25:  # Bicubic resizing overshoots a little.
         was_8_bit = all(abs(value * 255 - round(value * 255)) < 1e-4 for value in (low, high))
         return 1.0 if high - low >= 1 / 16 or was_8_bit or (low == high and high >= 1 / 16) else None
-    return (
-        255.0 if is_picture_like and high <= 255 and (dtype.kind != "f" or (high > 127 and high - low >= 16)) else None
-    )
+    spans_8_bits = dtype.kind != "f" or high - low >= 16
+    return 255.0 if is_picture_like and high <= 255 and spans_8_bits else None
 
 
 def _rounded(low: float, high: float, dtype: np.dtype, is_picture_like: bool) -> tuple[float, float]:

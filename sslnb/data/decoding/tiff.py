@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TIFF_PREFIXES', 'TiffRaster', 'open_tiff']
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #76edd7af
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #86e3e1ea
 import html
 import logging
 import math
@@ -18,9 +18,18 @@ from typing import IO, Any
 import numpy as np
 
 from .pillow import ORIENTATION, upright
-from .rasters import RGB, Raster, declared_rgb, file_axes, pages_axis, sizes_of, slice_of
+from sslnb.data.decoding.rasters import (
+    RGB,
+    Raster,
+    assumption_in,
+    declared_rgb,
+    file_axes,
+    pages_axis,
+    sizes_of,
+    slice_of,
+)
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #24867cd2
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #66c25965
 TIFF_PREFIXES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SLIDES = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
 
@@ -73,6 +82,8 @@ def _find_pages(tiff: Any) -> _Pages:
         outer.insert(0, (len(same), "R" if main.kind == "ome" else "I"))
     shape, axes = tuple(size for size, _ in outer), "".join(axis for _, axis in outer)
     is_array = len(same) == 1 and main.kind == "shaped" and set(axes) == {"Q"}
+    if first.is_imagej and (tiff.imagej_metadata or {}).get("images", 1) > math.prod(shape) * page.samplesperpixel:
+        raise ValueError("some of the pages that it describes are missing")
     if len(same) == 1 and shape and main.dataoffset is not None:
         return _Pages(shape, axes, (page.offset,), main.dataoffset, is_array)
     pages = [each for series in same for each in series]
@@ -120,7 +131,7 @@ def _band_names(tiff: Any, page: Any, count: int) -> list[str]:
         return list(labels) if isinstance(labels, list) and len(labels) == count else []
     return _gdal_items(page, "description", count)
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #a3c82feb
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #c14772dc
 _WHITE_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 2, 3, 6  # TIFF's codes, as are these:
 _FOR_PILLOW, _OLD_JPEG, _JPEGS, _PREMULTIPLIED, _ALPHA = (5, 8, 9, 10), 6, (7, 33003, 33005, 34892), 1, 2
 
@@ -155,17 +166,15 @@ class TiffRaster(Raster):
 
     def _named_axes(self, given: str | None) -> str:
         outer, own = self.pages.axes, self.page.axes.replace("S", "C")
-        if given and len(given) == len(self.shape) and (outer or self.page.photometric not in (_RGB, _YCBCR)):
+        fits = given is not None and len(given) == len(self.shape)
+        if given and fits and (self.pages.is_array or given.find("YX") == (outer + own).find("YX")):
             return given
         if outer not in ("I", "Q") and not self.pages.is_array:
             return re.sub("[ES]", "C", outer) + own
         if own != "YX":
             return outer + own
         axes = file_axes(self.shape) if self.pages.is_array else pages_axis(self.shape[0], self.shape) + own
-        if axes == "CYX":
-            self.assumption = (
-                f"The {self.shape[0]} pages of each file are taken for channels. If they are slices, give axes='ZYX'."
-            )
+        self.assumption = assumption_in(axes, sizes_of(self.shape, axes)[2])
         return axes
 
     def _describe_bands(self) -> None:
@@ -194,6 +203,8 @@ class TiffRaster(Raster):
         else:
             page = self.page_at(self.pages.offsets[number])
             spans = list(zip(page.dataoffsets, page.databytecounts, strict=True))
+            if len(spans) < math.prod(page.chunked):
+                raise ValueError("some of its strips or tiles are missing")
         if max(offset + length for offset, length in spans) > handle.size:
             raise ValueError("the file is truncated")
         if self.pages.start is None:

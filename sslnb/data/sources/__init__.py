@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_folder', 'brief', 'open_splits', 'limited', 'read_split', 'open_images', 'open_apart', 'trainable']
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #b22fb6a9
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #b3291f00
 import os
 import re
 import warnings
@@ -23,6 +23,7 @@ from ..images import Images
 from ..overlap import with_copies_held_out
 from .arguments import SourceArgs
 from .detection import find_images, is_opened, parse_catalog, split_in_name
+from .stacks import may_be_stacks, sliced
 from .tiles import tiled
 from ..tables.readers import is_frame
 from ..tables.table import group_numbers, merge_repeats
@@ -40,7 +41,7 @@ def brief(text: str) -> str:
     text = text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ")
     return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", text)
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #a61ad532
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #734848de
 def _each_once(images: Images) -> Images:
     "`images` with the rows that name one path made one."
     if images.names.array is images.paths.array or not images.paths.has_repeats:  # names are always unique
@@ -60,8 +61,13 @@ def _find(source: Any, args: SourceArgs) -> Images:
         raise ValueError(f"{images.description} holds no images.")
     is_as_chosen = isinstance(source, Images) or type(source).__module__.startswith("torch")
     images = (images if is_as_chosen else _each_once(images)).with_axes(args.axes)
+    if not is_opened(source) or args.axes:
+        images = sliced(images)
     images = tiled(images, args.tile, args.stride)  # first, so that bands are surveyed without reading a whole scene
-    return images.with_channels(args.channels)
+    images = images.with_channels(args.channels)
+    if len(may_be_stacks(images.rows)):
+        _ = images.bands  # A set of mixed kinds is refused now. Plain pictures are not opened for that.
+    return images
 
 
 def _split(images: Images, split: str) -> Images | None:

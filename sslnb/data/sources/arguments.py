@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Relocate', 'is_there', 'Locator', 'SourceArgs']
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #87f81cba
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #3510fc55
 import os
 import re
 import stat
@@ -16,14 +16,14 @@ from pathlib import Path
 
 from ..decoding.bands import Picks
 from ..decoding.rasters import checked_axes
-from ..filenames import is_image
+from ..filenames import may_name_image
 from ..images import Images
 from ..tables.columns import labelled_by
 from ..tables.paths import Paths
 from ..tables.sheet import Sheet, find_heading, key
 from ...messages import unknown
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #4b280716
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #bfb96c90
 Relocate = tuple[str, str] | None
 
 
@@ -32,7 +32,7 @@ def is_there(path: str) -> bool:
     try:
         return not stat.S_ISDIR(os.stat(path).st_mode)
     except NotADirectoryError:
-        return is_image(path) or os.path.basename(path).isdigit()
+        return may_name_image(path) or os.path.basename(path).isdigit()
     except (OSError, ValueError):
         return False
 
@@ -41,11 +41,12 @@ def is_there(path: str) -> bool:
 class Locator:
     """Turns listed paths into absolute ones: from `folder`, after swapping the prefix that `relocate` names.
 
-    With `gives_splits`, the folders on the way say which images are held out."""
+    With `gives_splits`, the folders on the way say which images are held out. `axes` are for slices."""
 
     folder: Path
     relocate: Relocate = None
     gives_splits: bool = True
+    axes: str | None = None
 
     def __call__(self, text: str) -> str:
         if "\\" in text and not os.path.lexists(self.folder / text):
@@ -76,7 +77,7 @@ class Locator:
                 return texts.under(os.path.join(self.folder, ""))
         return Paths.of(map(self, texts))
 
-# %% ../../../nbs/lib/data/sources/arguments.ipynb #5fe5575e
+# %% ../../../nbs/lib/data/sources/arguments.ipynb #ecd0611d
 @dataclass
 class SourceArgs:
     "`used` gathers the names of the arguments that have been applied, and `offered` the columns that were met."
@@ -133,6 +134,8 @@ class SourceArgs:
         if label is not None and "label" not in args.used:
             advice = "" if args.offered else " These images come with no table."
             raise ValueError(f"label={label!r}: {unknown('column', label, args.offered)}{advice}")
+        if args.channel_images and "channel_images" not in args.used:
+            raise ValueError(f"image={image!r} names several columns, which is for a table of paths or a folder.")
         for name, value in [("image", image), ("root", root)]:
             if value is not None and name not in args.used:
                 raise ValueError(
@@ -142,7 +145,7 @@ class SourceArgs:
     def locator(self, folder: Path, gives_splits: bool = True) -> Locator:
         "The way to the files of a list that lies in `folder`."
         self.used.add("root")
-        return Locator(self.root or folder, self.relocate, gives_splits and not self.is_val_data)
+        return Locator(self.root or folder, self.relocate, gives_splits and not self.is_val_data, self.axes)
 
     def meet(self, headings: Iterable[str]) -> str | None:
         "Take note of some columns, and return the one that `label` names, if any."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse_catalog', 'catalog_entry', 'split_in_name', 'is_opened', 'find_images']
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #b66aaeff
+# %% ../../../nbs/lib/data/sources/detection.ipynb #4755791a
 import json
 import os
 import re
@@ -16,17 +16,19 @@ from typing import Any
 import numpy as np
 
 from ..archives import COMPRESSED, is_archive, picture_columns, refuse_compressed
-from ..filenames import SPLITS, is_image, split_mentioned, split_named
+from ..filenames import SPLITS, is_array, is_image, split_mentioned, split_named
 from ..images import Images, join
 from .arguments import Locator, Relocate, SourceArgs
-from .arrays import array_images, dataset_images, load_npy, with_labels
+from .arrays import array_images, dataset_images, is_one_image, load_npy, with_labels
 from .folders import Listing, Tree, walk
 from .huggingface import frame_images, hub_dataset_images, is_hub_dataset
 from .layout import other_files, tree_images, with_exported_columns
+from .masks import holds_masks
 from .patterns import absolute, matching, missing, parse_list
 from .shards import count_images, holds_images, shard_images
+from .stacks import are_image_files, unmarked_images
 from .tables import file_images, listed_images, result_images
-from ..storage import files_at
+from ..storage import Files, files_at
 from ..tables.paths import Paths
 from ..tables.readers import is_frame, is_table_file
 from ..tables.table import path_splits
@@ -107,7 +109,7 @@ def _several(sources: Sequence[Any], args: SourceArgs) -> Images:
         codes[:] = 0
     return _joined(sources, [SPLITS[code] for code in codes], args)
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #d8df1d2b
+# %% ../../../nbs/lib/data/sources/detection.ipynb #8b4af1cf
 def _open_vissl_arrays(root: Path, arrays: list[str], files: list[str], args: SourceArgs) -> Images:
     "Each of `arrays`, such as `train_images.npy`, with its labels if they are among `files`."
     sources = []
@@ -158,9 +160,15 @@ def _open_folder(root: Path, args: SourceArgs) -> Images:
         except (ValueError, FileNotFoundError) as error:
             remedy = f"To take every image, held out or not, use a pattern such as {root}/**/*.jpg."
             raise ValueError(f"{root} seems to be split by {', '.join(tables)}, but: {error} {remedy}") from None
+    rest = Paths.of(others).under(f"{root}/")
+    pictures = sum(each.count for each in listings if each.count and not holds_masks(each.folder)) if others else 0
+    if unmarked := unmarked_images(rest, pictures, args.axes):
+        names = Paths.of(path.removeprefix(f"{root}/") for path in unmarked)
+        rest = Paths.of(sorted({*rest, *tree.rows.paths}.difference(unmarked)))
+        tree = Tree.of(Files(names.under(f"{root}/"), names))
     if not tree.folders:
         raise _refuse_no_images(root, others)
-    images = tree_images(tree, Paths.of(others).under(f"{root}/"), str(root), args)
+    images = tree_images(tree, rest, str(root), args)
     return with_exported_columns(images, root, args)
 
 
@@ -174,14 +182,18 @@ def _open_file(path: Path, args: SourceArgs) -> Images:
     gives_splits = not _named_split(path)  # `train.csv` means training, wherever its images lie.
     if is_table_file(path.name):
         return file_images(path, args, gives_splits)
-    if path.suffix.lower() != ".npy":
+    if unmarked_images([str(path)], 0, args.axes) and not is_array(path.name):
+        return Images(files_at([str(path)]), str(path))
+    if not is_array(path.name):
         kinds = (
             "a folder, an image, a table (CSV, TSV, Parquet, JSON Lines), a .npy array, a .json catalog, a tar or a zip"
         )
         raise ValueError(f"{path} is not {kinds}. Unpack any other archive, and save a spreadsheet as CSV.")
     array = load_npy(path)
     if array.dtype.kind not in "SU":
-        return array_images(array)
+        axes = args.axes or ""
+        is_one = is_one_image(array.shape) if not axes else len(axes) == array.ndim and axes[0] != "N"
+        return Images(files_at([str(path)]), str(path)) if is_one else array_images(array, args.axes)
     return listed_images(Paths.of(array.ravel()), args.locator(path.parent, gives_splits), str(path))
 
 
@@ -195,6 +207,8 @@ def _open_pattern(pattern: str, args: SourceArgs) -> Images:
     images, others = sorted(filter(is_image, files)), sorted(name for name in files if not is_image(name))
     if archives := _archives_to_open([Path(name) for name in others if is_archive(name)], images, pattern):
         return shard_images(archives, pattern, args)
+    if unmarked := unmarked_images(others, len(images), args.axes):
+        images, others = unmarked, sorted(files.difference(unmarked))
     if images:
         return tree_images(Tree.of(files_at(images)), Paths.of(others), pattern, args)
     return _several([path for path in paths if path not in folders] or paths, args)
@@ -225,7 +239,7 @@ def _open_text(text: str, args: SourceArgs) -> Images:
         else images
     )
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #ad13fcdf
+# %% ../../../nbs/lib/data/sources/detection.ipynb #37d530b6
 def _labels_in(source: Any) -> Any:
     "`source` as labels, if that is what it holds."
     if _is_text(source):
@@ -251,7 +265,7 @@ def is_opened(source: Any) -> bool:
 def find_images(source: Any, args: SourceArgs) -> Images:
     "Every image of `source`, whatever its split."
     if isinstance(source, Tabular):
-        args.used |= {"image", "root"}  # by whoever opened it
+        args.used |= {"image", "channel_images", "root"}  # by whoever opened it
         images = source if isinstance(source, Images) else result_images(source, args)
         images.refresh()
         return args.labelled(images)
@@ -269,7 +283,7 @@ def find_images(source: Any, args: SourceArgs) -> Images:
         return _joined([source[key] for key in keys], [split_named(key) for key in keys], args)
     if hasattr(source, "__array__") and hasattr(source, "shape"):
         if len(source.shape) != 1:
-            return array_images(source if hasattr(source, "detach") else np.asanyarray(source))
+            return array_images(source if hasattr(source, "detach") else np.asanyarray(source), args.axes)
         source = source.tolist()
     if isinstance(source, Iterator | set):
         source = sorted(source, key=str)
@@ -283,13 +297,28 @@ def find_images(source: Any, args: SourceArgs) -> Images:
     return _open_list(source, args) if isinstance(source, list | tuple) else dataset_images(source)
 
 
+def _is_labelled_array(item: tuple[Any, ...]) -> bool:
+    "Whether `item` is a `.npy` file and one label, and not a file of images with a file or list of labels."
+    return len(item) == 2 and is_array(os.fspath(item[0])) and np.isscalar(item[1]) and not is_array(str(item[1]))
+
+
+def _are_array_images(items: Sequence[Any], args: SourceArgs) -> bool:
+    if not all(_is_text(item) and is_array(os.fspath(item)) for item in items):
+        return False
+    return len(items) > 1 and are_image_files(
+        Locator(args.root or Path.cwd(), args.relocate).all(Paths.of(items)), args.axes
+    )
+
+
 def _open_list(items: Sequence[Any], args: SourceArgs) -> Images:
+    if _are_array_images(items, args):
+        return find_images(Paths.of(items), args)
     if len(items) == 2 and (labels := _labels_in(items[1])) is not None:
         return with_labels(find_images(items[0], args), labels)
     if all(map(_is_text, items)) and 2 * sum(is_image(os.fspath(item)) for item in items) > len(items):
         return find_images(Paths.of(items), args)
     first = items[0][0] if isinstance(items[0], tuple) else items[0]
-    if isinstance(items[0], tuple) and _is_text(first) and is_image(os.fspath(first)):
+    if isinstance(items[0], tuple) and _is_text(first) and (is_image(os.fspath(first)) or _is_labelled_array(items[0])):
         return with_labels(find_images([item[0] for item in items], args), [item[1] for item in items])
     if hasattr(first, "getbands") or (getattr(first, "ndim", 0) in (2, 3) and not is_frame(first)):
         return dataset_images(items)

@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['folder_table', 'with_exported_columns', 'other_files', 'tree_images']
 
-# %% ../../../nbs/lib/data/sources/layout.ipynb #0ad6515c
+# %% ../../../nbs/lib/data/sources/layout.ipynb #471846c3
 import re
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from ..archives import open_path
-from ..filenames import SPLITS, places_of, split_codes
+from ..filenames import SPLITS, is_array, places_of, split_codes
 from ..images import Images
 from .arguments import Locator, SourceArgs
+from .channels import channel_hint, grouped
 from .folders import Tree
 from .masks import find_masks
 from ..tables.arrow import take
@@ -84,9 +86,9 @@ def with_exported_columns(images: Images, root: Path, args: SourceArgs) -> Image
         table, _ = join_sheet(table, _sheet_at(file, "path"), root, "path")
     return args.labelled(images.with_metadata(table.with_labels(images.labels, images.classes)))
 
-# %% ../../../nbs/lib/data/sources/layout.ipynb #1a91583d
+# %% ../../../nbs/lib/data/sources/layout.ipynb #014119e8
 def other_files(names: Sequence[str]) -> str:
-    "Such as `12 other files (11 .dcm, 1 README)`."
+    "Such as `12 other files (11 .nii, 1 README)`."
     files = (name.rpartition("/")[2] for name in names)
     suffixes = Counter(file[max(0, file.rfind(".")) :].lower() if "." in file else file for file in files)
     seen = ", ".join(f"{count:,} {suffix}" for suffix, count in suffixes.most_common(4))
@@ -97,6 +99,8 @@ def _left_out(others: list[str], images: int, description: str) -> Note:
     text = f"Left out of {description}: {other_files(others)}, which sslnb does not read as images."
     if table := next((name for name in others if is_table_file(name) and not name.lower().endswith(".txt")), None):
         text += f" To read {Path(table).name}, give its own path."
+    elif array := next(filter(is_array, others), None):
+        text += f" If the arrays are the images, give a pattern such as {Path(array).parent}/*.npy."
     return Note(text, is_warning=len(others) > images)
 
 
@@ -107,8 +111,14 @@ def tree_images(tree: Tree, others: Paths, description: str, args: SourceArgs, g
         example, kept = tree.rows.paths[is_mask.argmax()], np.flatnonzero(~is_mask)
         notes.append(Note(f"Left out of {description}: {counted(int(is_mask.sum()), 'mask')}, such as {example}."))
         tree, given = tree.take(kept), given and given.take(kept)
+    if args.channel_images:
+        args.used |= {"image", "channel_images"}
+        tree, firsts, said = grouped(tree, args.channel_images, description)
+        given, notes, args = given and given.take(firsts), [*notes, *said], replace(args, image=None)
+    else:
+        notes += channel_hint(tree.rows.names, description)
     table = folder_table(tree)
-    if notes and len(table.classes) in (1, len(table)):
+    if is_mask.any() and len(table.classes) in (1, len(table)):
         table = table.with_labels(None)
     if given is not None:
         labelled = given if given.classes else table

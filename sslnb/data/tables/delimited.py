@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Content', 'read_delimited']
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #51dfcaa4
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #29eb36cf
 import csv
 import io
 import mmap
@@ -20,13 +20,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from ..filenames import is_image
+from ..filenames import may_name_image
 from .arrow import Column, each_at_once, sample_of, unique_heading
 from .columns import LABEL_NAMES
 from .sheet import ID_NAMES, PATH_NAMES, Sheet, check_width, key
 from .splits import split_of_cell
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #3763c239
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #29382274
 Content = bytes | mmap.mmap
 _Row = tuple[int, list[str]]  # the number of its last line, and its cells
 
@@ -36,7 +36,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
     for cells in reader:
         if separator == " ":
-            end = next((n + 1 for n, cell in enumerate(cells) if is_image(cell)), 1)
+            end = next((n + 1 for n, cell in enumerate(cells) if may_name_image(cell)), 1)
             cells = [" ".join(cells[:end]), *filter(None, cells[end:])]
         if any(cells := [cell.strip() for cell in cells]):
             yield reader.line_num, cells
@@ -46,7 +46,7 @@ def _is_comment(cells: list[str], exists: Callable[[str], bool]) -> bool:
     "A row may also start with `#` because its first cell does, as patient `#12` or the file `#1.png`."
     if not cells[0].startswith("#") or any(map(exists, cells[:50])):
         return False
-    return len(cells) == 1 or is_image(cells[0]) or not cells[0][1:2].isdigit()
+    return len(cells) == 1 or may_name_image(cells[0]) or not cells[0][1:2].isdigit()
 
 
 @dataclass
@@ -64,7 +64,7 @@ def _layout(head: str, separator: str, known: set[str], exists: Callable[[str], 
     rows = list(islice(_rows(head, separator), 50))
 
     def is_data(cells: list[str]) -> bool:
-        return (any(map(is_image, cells)) and not _is_comment(cells, exists)) or exists(cells[0])
+        return (any(map(may_name_image, cells)) and not _is_comment(cells, exists)) or exists(cells[0])
 
     def is_known(cells: list[str]) -> bool:
         return not known.isdisjoint(map(key, cells))
@@ -84,7 +84,7 @@ def _layout(head: str, separator: str, known: set[str], exists: Callable[[str], 
     line, header = max(ranked, key=lambda row: (is_known(row[1]), sum(map(bool, row[1]))), default=(0, None))
     if header is None and data and start:
         line = rows[start - 1][0]
-    found = sum(exists(cell) for cells in data for cell in cells[:50] if is_image(cell) or cell is cells[0])
+    found = sum(exists(cell) for cells in data for cell in cells[:50] if may_name_image(cell) or cell is cells[0])
     evidence = (found, bool(header and is_known(header)), len(data), 0 if separator == " " else width)
     if header:
         first = header[0].lstrip("# ")  # as np.savetxt writes it
@@ -121,7 +121,7 @@ def _with_labels_joined(rows: list[_Row], header: list[str] | None) -> list[_Row
         joined.append((line, [*cells[:start], " ".join(cells[start:end]), *cells[end:]]))
     return joined
 
-# %% ../../../nbs/lib/data/tables/delimited.ipynb #45bad1f7
+# %% ../../../nbs/lib/data/tables/delimited.ipynb #2660e4ca
 def _may_be_untidy(column: Column) -> bool:
     "Whether `column` has a space, a line break, `#`, `'` or a letter beyond ASCII, which is quick to see."
     chunks = column.chunks if isinstance(column, pa.ChunkedArray) else [column]
@@ -167,7 +167,9 @@ def _data_rows(text: str, layout: _Layout, name: str, exists: Callable[[str], bo
         for line, cells in rows:
             later = [part for cell in cells for part in cell.split("\n")[1:]]
             swallowed = [each.split(layout.separator) for each in later]
-            if any(len(each) >= layout.width and (layout.width > 2 or any(map(is_image, each))) for each in swallowed):
+            if any(
+                len(each) >= layout.width and (layout.width > 2 or any(map(may_name_image, each))) for each in swallowed
+            ):
                 raise ValueError(
                     f"{name}: a quote opens near line {line - len(later)} and takes in the next rows. Remove it."
                 )

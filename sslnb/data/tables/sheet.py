@@ -6,7 +6,7 @@
 __all__ = ['MOST_COLUMNS', 'PATH_NAMES', 'ID_NAMES', 'Sheet', 'check_width', 'key', 'find_heading', 'headed', 'holds_pictures',
            'choose_pictures', 'names_images', 'image_heading', 'NoImageColumn', 'path_column']
 
-# %% ../../../nbs/lib/data/tables/sheet.ipynb #3e81361f
+# %% ../../../nbs/lib/data/tables/sheet.ipynb #bf155946
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ..filenames import is_image
+from ..filenames import is_array, may_name_image
 from .arrow import Column, is_text, sample_of
 from .paths import Paths
 from ...messages import listed, unknown
@@ -71,7 +71,7 @@ def headed(keys: Iterable[str], headings: Iterable[str]) -> list[str]:
     order = {name: place for place, name in enumerate(keys)}
     return sorted((heading for heading in headings if key(heading) in order), key=lambda name: order[key(name)])
 
-# %% ../../../nbs/lib/data/tables/sheet.ipynb #e2da4474
+# %% ../../../nbs/lib/data/tables/sheet.ipynb #33ab457f
 PATH_NAMES = ("path", "filepath", "imagepath", "imgpath", "file", "filename", "image", "img", "imagename")
 ID_NAMES = ("imageid", "imgid", "id")
 
@@ -103,7 +103,7 @@ def names_images(column: Column) -> bool:
     if not (is_text(column) or (pa.types.is_dictionary(column.type) and is_text(pa.nulls(0, column.type.value_type)))):
         return False
     sample = sample_of(column, 16)
-    return bool(sample) and 2 * sum(map(is_image, sample)) >= len(sample)
+    return bool(sample) and 2 * sum(map(may_name_image, sample)) >= len(sample)
 
 
 def image_heading(sheet: Sheet, image: str | None) -> str:
@@ -115,6 +115,9 @@ def image_heading(sheet: Sheet, image: str | None) -> str:
     if pictures := [name for name, column in sheet.columns.items() if holds_pictures(column)]:
         return choose_pictures(pictures, None, sheet.name)
     files = [name for name, column in sheet.columns.items() if names_images(column)]
+    # Arrays beside pictures are more likely their features. Beside masks they are the images.
+    pictures = [name for name in files if not any(map(is_array, sample_of(sheet.columns[name], 4)))]
+    files = pictures if any("mask" not in name.lower() for name in pictures) else files
     if not sheet.has_header:
         return next(iter(files or sheet.columns))
     named = headed((*PATH_NAMES, *ID_NAMES), sheet.columns)
