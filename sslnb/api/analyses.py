@@ -183,7 +183,7 @@ def rankme(features: FeaturesLike, layer: str | None = None, device: DeviceName 
     "How many directions the features use, from 1 (collapse) to their width. It needs no labels."
     return effective_rank(Features.open(features)[layer], device)
 
-# %% ../../nbs/lib/api/analyses.ipynb #eb107c49
+# %% ../../nbs/lib/api/analyses.ipynb #e4945f98
 def _clusters(features: Features, arrays: dict[str, np.ndarray], **extras: Any) -> Clusters:
     extras["features_path"] = None if features.path is None else str(features.path)
     clusters = Clusters.in_memory(arrays, **features.about(), **extras)
@@ -249,12 +249,10 @@ def new_clusters(
 def _named_clusters(
     features: Features, k: int, protocol: dict[str, Any], out: Path | None, device: DeviceName
 ) -> Clusters | None:
-    "The clustering that this call gave before, if it has names or merges. A part of the features is another call."
-    if features.is_part:
-        return None
+    "The clustering that this call gave before, if it has names or merges."
     edits = Edits(edit_folders(out, features.path), features, features, protocol["layer"])
     for key, edit in edits.clusterings().items():
-        if edit["k"] == k and protocol.items() <= edit["protocol"].items():
+        if (edit["k"], edit["is_part"]) == (k, features.is_part) and protocol.items() <= edit["protocol"].items():
             clusters, new = edits.load(key)
             if len(new) or len(edits.stored(key)["assignments"]) != len(features):
                 print(

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['FeatureAnalyses', 'explore', 'watch']
 
-# %% ../../nbs/lib/api/explore.ipynb #cb7ff597
+# %% ../../nbs/lib/api/explore.ipynb #70f1ccc4
 import os
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +30,7 @@ from ..results.run import RunLike, is_run, run_folders
 from ..widgets.explorer.view import Explorer
 from ..widgets.watch import Watch
 
-# %% ../../nbs/lib/api/explore.ipynb #75d5f4b6
+# %% ../../nbs/lib/api/explore.ipynb #1e150587
 class FeatureAnalyses:
     "One `layer` of `features`. `protocol` is that of their clustering, whose PCA is used again."
 
@@ -91,11 +92,12 @@ class FeatureAnalyses:
                 f"These features name the code {model} as their model, and sslnb runs no code that a file names. "
                 "Give explore model=."
             )
+        checkpoint = source.get("checkpoint", "last") if self.model is None else "last"
         try:
             if self.layer == HEADS and isinstance(model, str | os.PathLike):
-                model = load_model(model)
+                model = load_model(model, checkpoint)
             stored = Preprocessing(**source["preprocessing"]) if "preprocessing" in source else None
-            trunk = load_trunk(model, image_size=stored.shape if stored else None)
+            trunk = load_trunk(model, checkpoint=checkpoint, image_size=stored.shape if stored else None)
         except (OSError, ValueError, LookupError) as error:
             raise ValueError(f"The model of these features does not load: {error} Give explore model=.") from error
         prepared, layer = stored or trunk.preprocessing, self.layer if "layers" in source else OUTPUT
@@ -105,7 +107,7 @@ class FeatureAnalyses:
         extractor = kind(trunk.cpu(), [layer], deepcopy(model).cpu().eval() if layer == HEADS else None)
         return lambda pixels: infer_one(extractor, pixels, prepared)[layer].ravel()
 
-# %% ../../nbs/lib/api/explore.ipynb #5ca2329a
+# %% ../../nbs/lib/api/explore.ipynb #575d24ff
 _KINDS: list[type[Features | Predictions | Clusters]] = [Features, Predictions, Clusters]
 
 
@@ -119,6 +121,17 @@ def _open(result: Any) -> Clusters | Features | Predictions:
     if hasattr(result, "shape"):
         return Features.from_arrays(result)
     raise TypeError(f"explore takes clusters, features, predictions or their folder, not {type(result).__name__}.")
+
+
+def _with_features_as_they_are(clusters: Clusters, given: Any) -> tuple[Clusters, Features | None]:
+    "Images may have come and gone since `clusters` were made. They are shown with those that remain."
+    features = None if given is None else Features.open(given)
+    if features is None and clusters.features is None and clusters.features_path:
+        with suppress(OSError, ValueError):
+            return clusters.within(Features(clusters.features_path)), None
+    if features is None or clusters.has_rows_of(features) or (part := clusters.within(features)) is clusters:
+        return clusters, features
+    return part, None
 
 
 def explore(
@@ -137,6 +150,8 @@ def explore(
     the edits apart. By default they go into the result's folder, and into `sslnb_edits` here for other results.
     `bands` is the one to three channels to show."""
     result = _open(result)
+    if isinstance(result, Clusters):
+        result, features = _with_features_as_they_are(result, features)
     own = result if isinstance(result, Features) else getattr(result, "features", None)
     features = own if features is None else Features.open(features)
     analyses, protocol = None, getattr(result, "protocol", None) or {}

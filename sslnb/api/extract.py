@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Splits', 'run_extraction', 'extract_features', 'extract_predictions', 'extract_clusters']
 
-# %% ../../nbs/lib/api/extract.ipynb #ab064411
+# %% ../../nbs/lib/api/extract.ipynb #b4af8400
 import os
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -35,7 +35,7 @@ from ..models.weights import is_url
 from ..results.clusters import Clusters
 from ..results.provenance import HEADS
 from ..results.result import Result
-from ..results.run import is_run
+from ..results.run import checkpoint_steps, is_run
 from ..results.storage import writing
 from ..runtime.device import frees_memory
 from ..runtime.launcher import describe_ranks, is_speaker, run_on_ranks, spans_callers
@@ -64,7 +64,7 @@ def _forget_folder(result: Result) -> None:
     if isinstance(result, Clusters) and result.features is not None:
         result.features.path = result.features_path = None
 
-# %% ../../nbs/lib/api/extract.ipynb #f85855e8
+# %% ../../nbs/lib/api/extract.ipynb #8aaad21c
 Splits = dict[str | None, tuple[Images, Contents]]
 
 
@@ -90,6 +90,9 @@ def _targets(
             first = with_earlier_scale(first, extractor.open(folders[0]).source.get("preprocessing", {}).get("scale"))
     extractor.prepare_for(first)
     source = {"model": model, **extractor.describe(), "precision": asked.precision}
+    if is_run(model):  # which may go on
+        steps = checkpoint_steps(Path(model))
+        source["checkpoint"] = steps[-1] if asked.checkpoint == "last" and steps else asked.checkpoint
     sets = [first, *(images.with_scale(first.scale) for images in others)]
     return [
         Target(extractor, images, contents, folder, source, getattr(asked, "per_image", False))
@@ -107,6 +110,14 @@ def _announce(target: Target, found: Survey, asked: Extraction) -> str:
     lines = [line, f"  Input: {target.extractor.trunk.preprocessing}.", brief(target.images.summary())]
     if changes := str(target.changes(found) or ""):
         lines.append(f"Images since the last extraction: {changes}.")
+    if found.earlier and found.earlier.source.get("preprocessing", {}).get("scale") not in (
+        None,
+        source["preprocessing"]["scale"],
+    ):
+        lines.append(
+            "The images are now on another scale, so every row is made again, and named clusters stay with the earlier "
+            "rows. To keep both, extract from images.with_scale(earlier.source['preprocessing']['scale'])."
+        )
     if found.stores:
         lines.append(
             f"Rows that are used again: {(found.places >= 0).sum():,}. Left to extract: {len(found.lacking):,}."

@@ -48,7 +48,7 @@ def _response(output: Tensor) -> list[float]:
     values = output.flatten().float().nan_to_num(0, 0, 0).cpu()
     return [float(f"{value:.6g}") for value in (_pattern(8, len(values)).double() @ values.double()).tolist()]
 
-# %% ../../nbs/lib/extraction/extractors.ipynb #d00ad786
+# %% ../../nbs/lib/extraction/extractors.ipynb #e2d85e22
 Stream = Callable[[], Iterator[dict[str, np.ndarray]]]
 
 
@@ -96,7 +96,7 @@ class Extractor(nn.Module):
         self.to("cpu", torch.float32).eval()
         with generators_kept(), torch.no_grad(), exact_products():
             seed_generators(0)
-            features = trunk(2 * _pattern(1, *trial_shape(trunk.net, trunk.preprocessing)))
+            features = trunk(4 * _pattern(1, *trial_shape(trunk.net, trunk.preprocessing)))
             parts["trunk"] = {"weights": digest_each(_contents(trunk)), "response": _response(features)}
             if self.method is not None:
                 response = _response(self.head_output(features))
@@ -115,7 +115,7 @@ class Extractor(nn.Module):
         "What `write` stored, or a ValueError if that is not whole."
         return self.result(folder)
 
-# %% ../../nbs/lib/extraction/extractors.ipynb #d66ac956
+# %% ../../nbs/lib/extraction/extractors.ipynb #82db086f
 class PerChannel(Extractor):
     "`layers` of `trunk` for each band by itself, joined along the features' channels."
 

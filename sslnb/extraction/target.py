@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['PER_IMAGE', 'describe_images', 'conflicts', 'Survey', 'Target']
 
-# %% ../../nbs/lib/extraction/target.ipynb #30645035
+# %% ../../nbs/lib/extraction/target.ipynb #f2cf55ce
 import json
+import os
 import re
 import shutil
 import uuid
@@ -23,15 +24,17 @@ from ..data.images import Images, require_mostly_readable
 from ..data.tables.arrow import places_in
 from ..data.tables.paths import Paths
 from ..data.tables.table import Table
-from .changes import Changes, find_changes, own_columns, with_added_columns
+from .changes import Changes, find_changes
 from .extractors import Extractor
 from .parts import MARKS, Parts, Store, gather
 from ..files import read_record, write_record
 from ..identity import Difference, differences, digest
+from ..results.amendments import amended
+from ..results.matching import list_key, sample_key
 from ..results.provenance import SCALE_CLAIMS, model_differences, model_key
 from ..results.result import Result
 
-# %% ../../nbs/lib/extraction/target.ipynb #a40db78a
+# %% ../../nbs/lib/extraction/target.ipynb #ab2e19c2
 _SETTINGS = ("layers", "precision", "top_k", "classes")
 
 
@@ -42,7 +45,7 @@ def describe_images(images: Images) -> dict[str, Any]:
     pixels: dict[str, Any] = {"reading": images.reading, "decoder": decoder if images.rows.is_plain else None}
     if images.stored_channels > 3 or images.picks is not None:  # Only files of one kind number their bands alike.
         pixels["channels"] = {f"of {images.stored_channels}": list(images.bands.names)}
-    return {"data": images.description, "images": len(images), "columns": own_columns(images.metadata), **pixels}
+    return {"data": images.description, "images": len(images), **pixels}
 
 
 def conflicts(earlier: dict[str, Any], source: dict[str, Any]) -> list[Difference]:
@@ -88,8 +91,14 @@ def _still_unreadable(images: Images, skipped: dict[str, str]) -> dict[str, str]
             reasons[error.path] = error.reason
     return reasons
 
-# %% ../../nbs/lib/extraction/target.ipynb #e5e2a2cf
+# %% ../../nbs/lib/extraction/target.ipynb #c06f1a0d
 PER_IMAGE, _MARK = "per_image", ".source.json"
+
+
+def _rows_key(result: Result) -> str:
+    return digest(
+        list_key(result, None), result.metadata.contents, [sample_key(array) for array in result.arrays.values()]
+    )
 
 
 class Target:
@@ -106,6 +115,7 @@ class Target:
     ) -> None:
         self.extractor, self.images, self.contents, self.folder = extractor, images, contents, folder
         self.source, self.per_image = json.loads(json.dumps(source | describe_images(images))), per_image
+        self.per_image |= (folder / PER_IMAGE / _MARK).exists()  # once there, they are kept up to date
         self.work = folder / ".parts"  # the hidden folder of working files
         self.parts = Parts(self.work / "rows", attempt="")
 
@@ -164,8 +174,8 @@ class Target:
     def check(self, found: Survey) -> None:
         "Refuse a folder in which something of the user's would be lost, or which is another extraction's."
         self.extractor.result.check_target(self.folder)
-        if self.per_image and (self.folder / PER_IMAGE).exists() and not (self.folder / PER_IMAGE / _MARK).exists():
-            raise FileExistsError(f"{self.folder / PER_IMAGE} was not written by sslnb. Move it, or use another out.")
+        if self.per_image and not self.is_finished(found) and (stranger := self._stranger()):
+            raise FileExistsError(f"{stranger} was not written by sslnb. Move it, or use another out.")
         if (earlier := found.earlier) is None:
             return
         reasons = [str(each) for each in conflicts(earlier.source, self.source) if not self._is_excused(each, earlier)]
@@ -192,9 +202,7 @@ class Target:
         table = table.with_marks(
             found.marks("content")[places], self.contents.stamps[rows], found.marks("digest")[places]
         )
-        if earlier := found.earlier:
-            table = with_added_columns(table, earlier.metadata, earlier.source.get("columns", []))
-        return table
+        return amended(self.folder, table)
 
     def _is_stored(self, found: Survey) -> bool:
         "Whether the folder's result is this one already."
@@ -212,7 +220,7 @@ class Target:
 
     def is_finished(self, found: Survey) -> bool:
         "Whether nothing is left to do."
-        return self._is_stored(found) and (not self.per_image or (self.folder / PER_IMAGE / _MARK).exists())
+        return self._is_stored(found) and (not self.per_image or self._has_per_image(found.earlier))
 
     def start(self) -> tuple[str, np.ndarray]:
         "Begin an attempt, as the folder's writer. Returns its name, and the images that it has to extract."
@@ -240,11 +248,10 @@ class Target:
                 require_mostly_readable(found.skipped, len(found.skipped), images.description)
             self._write(found)
         shutil.rmtree(self.parts.folder, ignore_errors=True)
-        if self.per_image and not (self.folder / PER_IMAGE / _MARK).exists():
-            self._write_per_image(self.extractor.open(self.folder))
+        if self.per_image and not self._has_per_image(result := self.extractor.open(self.folder)):
+            self._write_per_image(result)
 
     def _write(self, found: Survey) -> None:
-        self._remove_per_image()
         table, places = self._table(found), found.places[found.places >= 0]
         derivation = digest(model_key(self.source), self.source["decoder"]) if self.source["decoder"] else None
         about = {"metadata": table, "skipped": found.skipped, "source": self.source, "derivation": derivation}
@@ -252,6 +259,18 @@ class Target:
         self.contents.digests[found.places >= 0] = found.marks("content")[places]
         if self.images.rows.is_on_disk:
             self.contents.remember(np.flatnonzero(found.places >= 0))
+
+    def _has_per_image(self, result: Result | None) -> bool:
+        mark = self.folder / PER_IMAGE / _MARK
+        return bool(result and mark.exists() and read_record(mark, "source").get("rows") == _rows_key(result))
+
+    def _stranger(self) -> Path | None:
+        "Something among the files for each image that is not one of them."
+        folder = self.folder / PER_IMAGE
+        if folder.exists() and not (folder / _MARK).exists():
+            return folder
+        files = (Path(inner, name) for inner, _, names in os.walk(folder) for name in names)
+        return next((file for file in files if file.suffix != ".npy" and not file.name.startswith(".")), None)
 
     def _remove_per_image(self) -> None:
         shutil.rmtree(self.work / PER_IMAGE, ignore_errors=True)
@@ -269,5 +288,5 @@ class Target:
                 file = staging / layer / f"{name}.npy"
                 file.parent.mkdir(parents=True, exist_ok=True)
                 np.save(file, array[row])
-        write_record(staging / _MARK, "source", self.source)
+        write_record(staging / _MARK, "source", {"rows": _rows_key(result)})
         staging.rename(self.folder / PER_IMAGE)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['is_library', 'behaviour', 'users_code']
 
-# %% ../../nbs/lib/identity/behaviour.ipynb #7b245f4e
+# %% ../../nbs/lib/identity/behaviour.ipynb #5ebb6731
 import dataclasses
 import importlib.util
 import inspect
@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 
 from . import digest
-from .functions import function_text, instructions, names_written
+from .functions import function_text, instructions, keys_only_read, names_written
 
 # %% ../../nbs/lib/identity/behaviour.ipynb #65b942ef
 def _is_installed(location: str) -> bool:
@@ -50,7 +50,7 @@ def _is_users(value: Any) -> bool:
         return not is_library(value.__globals__.get("__name__"))
     return isinstance(value, type) and not is_library(value.__module__)
 
-# %% ../../nbs/lib/identity/behaviour.ipynb #dc1a14c1
+# %% ../../nbs/lib/identity/behaviour.ipynb #d4288965
 def _imported_inside(function: FunctionType) -> Iterator[ModuleType]:
     "The user's modules that `function` imports when it runs. They are imported now, as it may not have run yet."
     steps = [step for step in instructions(function.__code__) if step.opname != "EXTENDED_ARG"]
@@ -94,6 +94,9 @@ def _function_parts(function: FunctionType) -> list[Any]:
     constants = sorted(name for name in outer.keys() - names_written(code) if not name.startswith("__"))
     attributes = sorted({step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "IMPORT_FROM")})
     used = {name: _used_of(outer[name], attributes) for name in constants}
+    for name in sorted(outer.keys() & names_written(code)):
+        if isinstance(outer[name], dict) and (keys := keys_only_read(code, name)):
+            used[name] = [outer[name].get(key) for key in keys]
     imported = [_used_of(module, attributes) for module in _imported_inside(function)]
     return [function_text(code), function.__defaults__, function.__kwdefaults__, used, imported]
 

@@ -42,7 +42,7 @@ def agreement(assignments: np.ndarray, labels: np.ndarray) -> dict[str, float]:
         "accuracy": float(table[linear_sum_assignment(table, maximize=True)].sum() / len(classes)),
     }
 
-# %% ../../nbs/lib/results/clusters.ipynb #25f35794
+# %% ../../nbs/lib/results/clusters.ipynb #c2aee96b
 class Clusters(Result):
     """`.assignments` and `.similarities` (cosine, to the image's own centroid), with `.centroids` (k, d).
 
@@ -85,6 +85,15 @@ class Clusters(Result):
                 is_whole = np.array_equal(rows, np.arange(len(found)))
                 return (found if is_whole else found[rows]).with_metadata(self.metadata)
         return None
+
+    def within(self, features: Features) -> Self:
+        "These clusters without the images that `features` of the same model have lost since, and with those features."
+        rows = self._rows_in(features)
+        if rows is None or rows.max() < 0:
+            return self
+        part = self[rows >= 0]
+        part.path, part.features = self.path, features[rows[rows >= 0]].with_metadata(part.metadata)
+        return part
 
     def _rows_in(self, features: Features) -> np.ndarray | None:
         "Each image's row in `features`, or -1. None if those are not known to come from the same model."

@@ -85,7 +85,7 @@ class Log:
         self.write(lambda folder: write_record(folder / name, "edit", edit))
         self.refresh()
 
-# %% ../../nbs/lib/results/edits.ipynb #5482c2f8
+# %% ../../nbs/lib/results/edits.ipynb #8648ab5b
 _STORED = ("centroids", "pca_mean", "pca_basis")
 
 
@@ -113,8 +113,10 @@ class Edits:
                 return alike[-1]
         if clusters.centroids is not None:
             return digest(np.asarray(clusters.centroids))
-        is_classes = "classes" in clusters.source and clusters.similarities is not None
-        return model_key(clusters.source) if is_classes else self._rows_key(clusters)
+        if "classes" not in clusters.source or clusters.similarities is None:
+            return self._rows_key(clusters)
+        earlier = (edit for edit in named if not edit["protocol"] and is_same_model(edit["source"], clusters.source))
+        return next((edit["clusters"] for edit in earlier), model_key(clusters.source))
 
     def edit_images(self, do: str, rows: np.ndarray, is_excluded: np.ndarray, name: str | None = None) -> None:
         "Store that `rows` were excluded or restored, which leaves those of the mask `is_excluded` out."
@@ -133,7 +135,9 @@ class Edits:
         self.log.write(store)
         about = {"clusters": key, "k": clusters.k, "assignments": self._rows_key(clusters)}
         about |= {"protocol": clusters.protocol, "source": clusters.source, "made_from": self._made_from}
-        self.log.add(about | {"is_part": self.matcher.result.is_part} | edit, name)
+        result = self.matcher.result
+        about |= {"is_part": result.is_part, "splits": np.unique(result.metadata.splits).tolist()}
+        self.log.add(about | edit, name)
 
     def _resolve(self, name: str, edit: Edit) -> Edit:
         if "images" in edit and name not in self._resolved:
@@ -171,10 +175,15 @@ class Edits:
             return False
         if edit["made_from"] == self._made_from:
             return True
-        if edit["is_part"] or not is_same_model(edit["source"], self.features.source, self.layer):
+        source, splits = self.features.source, self.features.metadata.splits
+        if not is_same_model(edit["source"], source, self.layer) or not np.isin(edit["splits"], splits).all():
+            return False  # Centroids that test images have shaped are no clustering of the training images.
+        is_own = (self.log.files[name].parent.parent / MANIFEST).exists()
+        if edit["is_part"] and not (is_own and self.features.is_part):
             return False
-        is_own = (self.log.files[name].parent.parent / MANIFEST).exists()  # a result's folder keeps to one data set
-        return is_own or self._share_present(edit["clusters"]) >= 0.5
+        if is_own and edit["source"].get("data") == source.get("data"):
+            return True
+        return self._share_present(edit["clusters"]) >= 0.5
 
     def clusterings(self) -> dict[str, Edit]:
         "For each edited clustering of these features, its newest edit. The one that was edited last comes first."
@@ -197,7 +206,7 @@ class Edits:
         clusters = Clusters.in_memory(arrays, **result.about(), **extras, protocol=edit["protocol"])
         return clusters, np.flatnonzero(places < 0)
 
-# %% ../../nbs/lib/results/edits.ipynb #5e5067e4
+# %% ../../nbs/lib/results/edits.ipynb #c4af3bc5
 def _upgraded_name(file: Path) -> str:
     return file.name.rjust(len("-12345678.json") + 19, "0")
 
@@ -220,7 +229,7 @@ def _copy_edits(old: Path, into: Edits) -> None:
 
 
 def _upgrade(edits: Edits) -> list[Path]:
-    "Copy the earlier edits in the folders of `edits`. Returns the subfolders whose list of images is not to be found."
+    "Copy the earlier edits in the folders of `edits`. Returns the subfolders with images that are not to be found."
     files = (file for folder in edits.log.folders for file in folder.glob("*/[0-9]*.json"))
     waiting = {file.parent for file in files if _upgraded_name(file) not in edits.log.entries}
     matchers = [edits.matcher]
@@ -235,6 +244,11 @@ def _upgrade(edits: Edits) -> list[Path]:
             into = copy(edits)
             into.matcher = matcher
             _copy_edits(old, into)
+            copied = (edits.log.entries.get(_upgraded_name(file), {}) for file in old.glob("*.json"))
+            if matcher is not edits.matcher and any(
+                0 in edit["images"]["contents"] for edit in copied if "images" in edit
+            ):
+                unused.append(old)
         else:
             unused.append(old)
     return unused

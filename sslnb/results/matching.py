@@ -55,7 +55,7 @@ def list_key(result: Result, features: Result | None) -> str:
     whole = paths.spelt_out()
     return digest(whole.text[whole.offsets[0] : whole.offsets[-1]], whole.offsets - whole.offsets[0])
 
-# %% ../../nbs/lib/results/matching.ipynb #a0ee18bf
+# %% ../../nbs/lib/results/matching.ipynb #da4d7901
 class Matcher:
     "The images of `result`, whose `features` may help to tell which they are."
 
@@ -88,6 +88,7 @@ class Matcher:
             rows = np.flatnonzero(places_in(self.contents, self.contents[rows]) >= 0)
             contents = self.contents[rows]
         return described | {
+            "is_part": self.result.is_part,
             "contents": contents.tolist(),
             "paths": [""] * len(rows) if self.paths is None else list(self.paths[rows]),
             "splits": self.result.metadata.splits[rows].tolist(),
@@ -106,6 +107,10 @@ class Matcher:
         places = np.where(contents == 0, -1, places_in(contents, theirs))
         if "list" in described or self.contents is None:
             places = self._by_path(places, paths, their_paths, theirs)
+        elif described["is_part"]:  # It could not list the copies outside that part, so its own files come first.
+            same = paths.places_in(their_paths)
+            is_own = (same >= 0) & (theirs[same] == contents)
+            places = np.where(is_own | ~np.isin(contents, contents[is_own]), places, -1)
         rows = np.flatnonzero(places >= 0)
         rows = rows[~self._is_other_copy(rows, places[rows], described)]
         found = values[places[rows]]
@@ -133,8 +138,10 @@ class Matcher:
         "A mask of the `rows` whose file in `described` is in another split, and is still there."
         is_other = self.result.metadata.splits[rows] != np.array(described["splits"], np.int8)[places]
         named, paths = set(described["paths"]), self.paths or Paths.of([])
-        for at in np.flatnonzero(is_other).tolist():
-            is_other[at] = paths[rows[at]] not in named and os.path.isfile(described["paths"][places[at]])  # noqa: PTH113
+        is_other[is_other] = [path not in named for path in paths[rows[is_other]]]
+        originals = Paths.of(described["paths"])[places[is_other]]
+        contents = np.array(described["contents"], np.uint64)[places[is_other]]
+        is_other[is_other] = Contents(Files(originals, originals)).read() == contents
         return is_other
 
 

@@ -39,7 +39,7 @@ def with_root(table: Table, old: str, new: str) -> Table | None:
             found += table.contents is None or content == table.contents[row]
     return table.with_paths(moved) if 2 * found > len(rows) else None
 
-# %% ../../nbs/lib/results/places.ipynb #3ad3ea4c
+# %% ../../nbs/lib/results/places.ipynb #22764b0f
 _NOTE = ".moved.json"
 
 
@@ -60,10 +60,21 @@ def _guesses(folder: Path, origin: Path, paths: Paths) -> list[tuple[str, str]]:
     return guesses
 
 
+def _likely_origin(folder: Path, paths: Paths | None) -> Path:
+    "Where a result that does not say so was written: if its images are gone, in a project that lies around it now."
+    if paths is None or not Path(paths[0]).is_absolute() or os.path.lexists(paths[0]):
+        return folder
+    for project in folder.parents[:3]:
+        for old in reversed(Path(paths[0]).parents[1:]):
+            if os.path.isfile(project / Path(paths[0]).relative_to(old)):  # noqa: PTH113 (it never raises)
+                return old / folder.relative_to(project)
+    return folder
+
+
 def as_placed_now(folder: Path, table: Table, record: dict[str, Any]) -> tuple[Table, dict[str, Any]]:
     "The table and record of the result in `folder`, with their paths as they are now. `stored_root` is the old one."
-    origin, record = Path(record.get("folder", folder)), dict(record)
-    if folder.name.startswith("replaced-") and origin != folder:
+    origin, record = Path(record.get("folder") or _likely_origin(folder, table.paths)), dict(record)
+    if folder.name.startswith("replaced-") and origin.name != folder.name:
         origin = origin / folder.name
     for old, new in _guesses(folder, origin, table.paths) if table.paths else []:
         if moved := with_root(table, old, new):

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..identity import Difference, Identity, differences, digest
 
-# %% ../../nbs/lib/results/provenance.ipynb #b4ec18a5
+# %% ../../nbs/lib/results/provenance.ipynb #5a466b3b
 HEADS = "heads"
 SCALE_CLAIMS = ("preprocessing.scale", "preprocessing.clip")
 Source = Mapping[str, Any]
@@ -41,8 +41,9 @@ def _model_identity(source: Source, with_heads: bool) -> Identity:
 def model_differences(before: Source, now: Source, layer: str | None = None) -> list[Difference]:
     "How the models behind two results differ, in what decides `layer` or else any of their arrays."
     found = differences(*(_model_identity(source, layer in (None, HEADS)) for source in (before, now)))
-    if not ("trunk" in before and "trunk" in now) and _uses_heads(before) == _uses_heads(now):
-        found += differences(*({name: each[name] for name in each if name == "weights"} for each in (before, now)))
+    if not ("trunk" in before and "trunk" in now):
+        claim = "weights" if _uses_heads(before) == _uses_heads(now) else "model"
+        found += differences(*({name: each[name] for name in each if name == claim} for each in (before, now)))
     causes = [each for each in found if not each.name.endswith("response")]
     return causes if any(each.name.endswith(("weights", "size", "width")) for each in causes) else found
 

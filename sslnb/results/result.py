@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Result', 'open_result']
 
-# %% ../../nbs/lib/results/result.ipynb #da05d3be
+# %% ../../nbs/lib/results/result.ipynb #e6bb0295
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
@@ -19,6 +20,7 @@ from ..data.tables.table import Table
 from ..data.tables.tabular import Tabular
 from ..figures.summary import class_counts, spread_rows, summary_html
 from ..messages import listed
+from .amendments import note_amendments
 from .places import as_placed_now, note_move, with_root
 from .storage import Blocks, check_target, read_folder, row_blocks, stored_kind, write_folder, writing
 
@@ -60,7 +62,7 @@ def _describe(
     }
     return table, whole, record
 
-# %% ../../nbs/lib/results/result.ipynb #6aae1578
+# %% ../../nbs/lib/results/result.ipynb #0efb732d
 _INHERITED = ("metadata", "skipped", "source")
 
 
@@ -184,7 +186,24 @@ class Result(Tabular):
         "Store the result in the folder `out`, and return the stored copy."
         parts = row_blocks(len(self), sum(array[:1].nbytes for array in self.arrays.values()))
         blocks = ({name: array[part] for name, array in self.arrays.items()} for part in parts)
-        return self.write(out, blocks, rows=len(self), derivation=derivation, **self.about(), **self.extra_values())
+        folder = Path(out).expanduser().absolute()
+        self.check_target(folder)
+        with writing(folder):
+            before = self._extracted_table(folder) if derivation is None else None
+            about = self.about() | self.extra_values()
+            stored = self.write(folder, blocks, rows=len(self), derivation=derivation, **about)
+            if before is not None:
+                note_amendments(folder, self.metadata, before)
+            return stored
+
+    def _extracted_table(self, folder: Path) -> Table | None:
+        "The table that an extraction last gave these rows, to tell from what the user has changed since."
+        if self.metadata.contents is not None:
+            for place in filter(None, (folder, self.path)):
+                with suppress(OSError, ValueError):
+                    if (stored := type(self)(place)).source == self.source:
+                        return stored.metadata
+        return None
 
     def require_paths(self) -> Paths:
         "The paths, for work that cannot do without them."

@@ -214,7 +214,7 @@ def write_folder(
             if "next" not in _manifest(folder, kind):
                 shutil.rmtree(staging, ignore_errors=True)
 
-# %% ../../nbs/lib/results/storage.ipynb #ad1a58d5
+# %% ../../nbs/lib/results/storage.ipynb #5e2b75e1
 def map_array(file: Path) -> np.ndarray:
     "A `.npy` file, mapped read-only."
     try:
@@ -265,7 +265,7 @@ def _read(folder: Path, kind: str, manifest: Mapping[str, Any]) -> Stored:
         table = opened(TABLE, lambda file: read_table(file, manifest["record"]["classes"]))
     else:
         table = _table_of_format_1(whole, manifest)
-    return arrays, table, whole, manifest["record"] | {"folder": manifest.get("folder", str(folder))}
+    return arrays, table, whole, manifest["record"] | {"folder": manifest.get("folder")}
 
 
 def read_folder(folder: Path, kind: str) -> Stored:

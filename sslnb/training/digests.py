@@ -32,14 +32,13 @@ def _look(images: Images, pairs: np.ndarray | None) -> Contents:
         contents.recall(pairs[0], pairs[1])
     return contents
 
-# %% ../../nbs/lib/training/digests.ipynb #eca26f9a
+# %% ../../nbs/lib/training/digests.ipynb #afd55a38
 class RunDigests:
     "The digests of the `sets` of images of the run in `folder`. For the process that holds it."
 
     def __init__(self, folder: Path, sets: Mapping[str, Images]) -> None:
         self.folder, self.stored = folder, _stored(folder)
-        on_disk = {name: images for name, images in sets.items() if images.cache_key is not None}
-        self.contents = {name: _look(images, self.stored.get(name)) for name, images in on_disk.items()}
+        self.contents = {name: _look(images, self.stored.get(name)) for name, images in sets.items()}
 
     def top_up(self, seconds: float) -> None:
         "Read for up to `seconds` in each set, and store what is new."

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Found', 'in_folder', 'new_folder', 'under_runs']
 
-# %% ../../nbs/lib/training/search.ipynb #80b5cd29
+# %% ../../nbs/lib/training/search.ipynb #8f00a2a2
 import os
 import re
 import time
@@ -34,7 +34,7 @@ class Found(NamedTuple):
     source: Run | None = None  # the run that a new folder starts as a copy of
     note: str = ""
 
-# %% ../../nbs/lib/training/search.ipynb #187ec520
+# %% ../../nbs/lib/training/search.ipynb #642e7de8
 def _refuse_other_shapes(run: Run, plan: Plan) -> None:
     if plan.steps <= run.steps or not (step := resumable_step(run)):
         return
@@ -55,6 +55,8 @@ def in_folder(planner: Planner, folder: Path) -> Found:
         return Found(folder, plan)
     refuse_another_run(run, plan.record, planner.data(run).sets)
     finished = finished_run(run, plan.record)
+    if finished is None and folder.parent.name == "earlier" and is_run(folder.parent.parent):
+        raise ValueError(f"{folder} is kept as it was. To take it further, give out={str(folder.parent.parent)!r}.")
     if finished is None:
         _refuse_other_shapes(run, plan)
         return Found(folder, plan)

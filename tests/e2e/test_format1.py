@@ -129,6 +129,11 @@ def test_edits_follow_their_images_when_the_stored_features_grow():
         sslnb.assign_clusters("clusters/replaced-1", extracted("classifier"))
 
 
+def test_stored_features_are_not_scored_against_another_runs_heads():
+    with pytest.raises(ValueError, match="cannot be compared"):
+        sslnb.assign_clusters("clusters", extracted("stopped", layers=["heads", "flatten"]))
+
+
 def test_predictions_open_and_the_classifier_repeats_them():
     predictions, expected = sslnb.Predictions("predictions"), np.array(EXPECTED["probabilities"])
     assert predictions.probabilities.tolist() == expected.tolist() and predictions.paths == EXPECTED["paths"]

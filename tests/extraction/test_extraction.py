@@ -210,7 +210,11 @@ def test_per_image_files_keep_their_folders_and_are_never_partial_or_stale(own, 
         assert np.array_equal(np.load(out / f"per_image/flatten/{Path(path).relative_to(own)}.npy"), row)
     (own / "down/3.png").unlink()
     watched(own, out=out)
-    assert not (out / "per_image").exists()
+    assert len(list((out / "per_image").rglob("*.npy"))) == 22
+    (out / "per_image/notes.txt").touch()
+    (own / "down/4.png").unlink()
+    with pytest.raises(FileExistsError, match=r"notes\.txt was not written by sslnb"):
+        watched(own, out=out)
 
 
 def test_an_interrupted_extraction_resumes_and_its_parts_serve_no_other(shapes, tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """What an extraction takes for the same model and the same images, and what follows those images."""
 
+import json
 import shutil
 import tarfile
 from pathlib import Path
@@ -106,6 +107,19 @@ def test_labels_and_columns_that_were_saved_with_a_result_follow_their_images():
     table = extract("photos/down", "out").table
     table.index = [Path(path).stem for path in table["path"]]
     assert table.loc["x", ["label", "was"]].tolist() == ["kind 3", "3"] and table["label"].isna().sum() == 1
+
+
+def test_corrections_outlast_a_rerun_and_an_absence_and_the_data_decides_the_rest():
+    features = extract(out="out")
+    labels, splits = features.table["label"].tolist(), ["val"] * 2 + ["train"] * 22
+    labels[0] = "unsure"
+    features.with_columns({"label": labels, "split": splits}).save("out")
+    Path(features.paths[0]).rename("away.png")
+    assert len(extract(out="out")) == 23
+    Path("away.png").rename(features.paths[0])
+    Path(features.paths[23]).rename("photos/across/z.png")
+    table = extract(out="out").table
+    assert table["split"].tolist() == splits and table["label"].tolist() == ["unsure"] + ["across"] * 12 + ["down"] * 11
 
 
 def test_a_model_is_what_it_computes_and_not_how_it_prints(monkeypatch):
@@ -219,3 +233,49 @@ def test_names_reach_assigned_images_and_a_part_is_clustered_anew(shapes):
     grown = sslnb.kmeans(extract(out="out"), 3, out="clusters")
     assert np.array_equal(grown.centroids, clusters.centroids) and not Path("clusters/replaced-1").exists()
     assert not np.array_equal(sslnb.kmeans("out", 3, seed=1).centroids, clusters.centroids)
+
+
+def test_named_clusters_are_kept_only_for_the_images_that_they_are_of(shapes):
+    everything = extract(shapes, split="all")
+    named = sslnb.kmeans(everything, 3, out="clusters")
+    sslnb.explore(named).rename(0, "mine")
+    for other, out in [(extract(shapes), None), (extract(np.random.default_rng(0).random((9, 8, 8, 3))), "clusters")]:
+        assert not np.array_equal(sslnb.kmeans(other, 3, out=out).centroids, named.centroids)
+
+
+def test_names_of_a_part_outlast_new_images():
+    def cluster():
+        features = extract(out="out")
+        return sslnb.explore(sslnb.kmeans(features[features.table["label"] == "down"], 2, out="clusters"))
+
+    cluster().rename(0, "mine")
+    add_photo()
+    assert cluster().names == {0: "mine"} and not sslnb.explore("out").names
+
+
+def test_clusters_are_explored_with_the_images_that_remain():
+    sslnb.explore(sslnb.kmeans(extract(out="out"), 2, out="clusters")).rename(1, "mine")
+    Path("photos/down/3.png").unlink()
+    features = extract(out="out")
+    for explorer in (sslnb.explore("clusters"), sslnb.explore("clusters", features="out")):
+        assert explorer.names == {1: "mine"} and np.array_equal(explorer.analyses.array, features.array)
+
+
+def test_an_exclusion_follows_its_image_into_another_split_and_spares_a_copy_outside_its_part(shapes):
+    shutil.copytree(shapes, "both")
+    shutil.copy("both/train/across/0.png", "both/train/down/twin.png")
+    features = extract("both", split="all")
+    names = [path.rpartition("both/")[2] for path in features.paths]
+    sslnb.explore(features).exclude([names.index("train/across/1.png")])
+    sslnb.explore(features[[names.index("train/down/twin.png"), 5]]).exclude([0])
+    Path("both/train/across/1.png").rename("both/val/across/moved.png")
+    add_photo("both/train/across/1.png")
+    excluded = sslnb.explore(extract("both", split="all")).excluded.paths
+    assert [Path(path).name for path in excluded] == ["twin.png", "moved.png"]
+
+
+def test_a_result_that_does_not_say_where_it_was_finds_its_project(tmp_path):
+    manifest = extract(out="runs/out").path / "result.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"folder": None}))
+    moved = Path(shutil.move(Path.cwd(), tmp_path / "moved"))
+    assert sslnb.Features(moved / "runs/out").paths == sslnb.open_images(moved / "photos").paths

@@ -120,3 +120,16 @@ def test_lazy_layers_and_objects_that_hold_themselves_have_names():
     first.parent, first.step = first, lambda x: x + 1
     second.parent, second.step = second, lambda x: x + 2
     assert name_of(first) != name_of(second) and code_digest(first) != code_digest(second)
+
+
+def test_a_setting_counts_in_a_dict_that_the_code_also_fills():
+    def scaled(x):
+        config.setdefault("dim", 8)
+        return x * config["scale"]
+
+    config = {"scale": 1}
+    before = code_digest(scaled)
+    scaled(1)
+    assert code_digest(scaled) == before
+    config["scale"] = -5
+    assert code_digest(scaled) != before

@@ -1,6 +1,7 @@
 """Making a call again: finding its run, taking it further, and telling it from another."""
 
 import importlib
+import io
 import json
 import os
 import shutil
@@ -8,6 +9,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from PIL import Image
@@ -276,3 +278,15 @@ class Mine(SimCLR):
     assert train_with(source % (0, 0)).metrics == train_with("# a comment\n" + source % (0, 0)).metrics
     with pytest.raises(ValueError, match=f"the code of {setting} was"):
         train_with(source % (1, 1))
+
+
+def test_other_bytes_in_a_frame_are_another_run(train):
+    def frame(grey):
+        files = [io.BytesIO() for _ in range(24)]
+        for number, file in enumerate(files):
+            Image.new("L", (16, 16), grey + number).save(file, "TIFF")
+        return pd.DataFrame({"image": [file.getvalue() for file in files]})
+
+    train(data=frame(0), out="run", steps=1)
+    with pytest.raises(ValueError, match="other content"):
+        train(data=frame(100), out="run", steps=1)

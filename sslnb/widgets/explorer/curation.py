@@ -40,7 +40,7 @@ class Analyses(Protocol):
     def find(self, what: str, pictures: Pictures) -> Findings: ...
     def embed(self, pixels: np.ndarray, pictures: Pictures) -> np.ndarray: ...
 
-# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #214e64ee
+# %% ../../../nbs/lib/widgets/explorer/curation.ipynb #2549133e
 _AT_ONCE = 20_000  # rows that are clustered before anything is shown
 
 
@@ -67,7 +67,9 @@ class Curation(Live):
         else:
             self._cluster_features()
         if unused := [old for old in self.edits.unused if result.path and old.is_relative_to(result.path)]:
-            self._notice = f"{unused[0]} has edits for a list of images that is gone. They are kept, but not used."
+            self._notice = (
+                f"{unused[0]} has edits of images that are no longer where they were. Those are kept, but not used."
+            )
 
     def _cluster_features(self) -> None:
         "Start with the clustering of these features that was edited last, or with k = √(n/2) up to 100."
