@@ -111,6 +111,20 @@ def test_views_come_from_the_settings_of_train_or_of_a_run(tiny):
     assert tuple(red.axes[0].images[0].get_array()[80, 150]) == (255, 0, 0)
 
 
+def test_views_and_patches_show_the_bands_that_are_asked_for(tiny):
+    pixels = np.random.default_rng(0).integers(30_000, 30_040, (24, 16, 32, 4), np.uint16)
+    pixels[..., 3] = 30_040
+    images = sslnb.open_images(pixels).with_value_range((30_000, 30_040))
+    settings = tiny | {"data": images, "method": "mae", "trunk_args": {"depth": 1}, "image_size": (16, 32), "steps": 1}
+    views = sslnb.show_views(**settings, count=1, bands=[3, 0, 0])
+    assert "16×32 px" in texts(views)
+    run = sslnb.train(**settings)
+    others = [show(run, images, count=1, bands=[3, 0, 0]) for show in (sslnb.show_patches, sslnb.show_attention)]
+    for plot, columns in [(views, slice(110, 200)), *((other, slice(10, 100)) for other in others)]:
+        red, green, _ = np.asarray(plot.axes[0].images[0].get_array())[70:100, columns].mean((0, 1))
+        assert red > 250 and 90 < green < 160
+
+
 def test_attention_and_patches_are_drawn_for_each_image():
     trunk = sslnb.load_trunk("vit_tiny_patch16_224", weights=None, image_size=48, trunk_args={"depth": 1})
     attention, patches = sslnb.show_attention(trunk, count=2), sslnb.show_patches(trunk, count=2)

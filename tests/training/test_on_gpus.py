@@ -3,6 +3,7 @@
 import json
 from contextlib import ExitStack
 
+import numpy as np
 import pytest
 import torch
 from gpus import ARE_REAL, counting, eight_gpus
@@ -16,6 +17,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 CONVNET = {"widths": [8, 16], "strides": [2, 2], "neck": []}
 VIT = {"embed_dim": 24, "depth": 1}
 LOCAL_VIEWS = {"local_views": 2, "local_size": 8}
+BANDS = np.random.default_rng(0).integers(40_000, 40_040, (60, 1, 6, 5), np.uint16).repeat(8, 1).repeat(2, 2)
 CASES = {name: {"method": name} for name in METHODS} | {
     "mae": {"method": "mae", "trunk_args": VIT | {"img_size": 32, "patch_size": 4}, "deterministic": True},
     "dino-centre": {"method": "dino", "method_args": {"centring": "mean"}},
@@ -23,6 +25,8 @@ CASES = {name: {"method": name} for name in METHODS} | {
     "adamw": {"optimizer": "adamw", "lr": 1e-4},
     "muon": {"optimizer": "muon", "lr": 1e-4, "trunk_args": CONVNET | {"neck": [16, 8]}},
     "streamed": {"method": "swav", "image_size": 72, "method_args": LOCAL_VIEWS, "workers": 1},
+    "bands": {"data": BANDS, "method_args": {"blur": 0.5}, "image_size": (16, 24)},
+    "bands-streamed": {"data": BANDS, "method": "mae", "trunk_args": VIT, "fit": "pad", "deterministic": True},
     "recomputed": {"checkpoint_segments": 2},
     "dropout": {
         "method": "swav",

@@ -17,7 +17,7 @@ from ..preprocessing import Preprocessing
 from ...messages import counted
 from ...runtime.device import Device
 
-# %% ../../../nbs/lib/data/loading/normaliser.ipynb #9d2e8b8e
+# %% ../../../nbs/lib/data/loading/normaliser.ipynb #ea0360dd
 def scale_ends(scale: object, channels: int) -> tuple[np.ndarray, np.ndarray]:
     "The value that becomes 0 in each of `channels`, and how much higher the one is that becomes 1."
     low, high = np.broadcast_to(np.array(scale or (0, 255), np.float64), (channels, 2)).T
@@ -55,6 +55,11 @@ class Normaliser:
         if self.preprocessing.scale is not None:
             rows.clamp_(lowest, highest)
         return out
+
+    def undone(self, x: Tensor) -> np.ndarray:
+        "A model's input (n, channels, H, W) as floats (n, H, W, channels) in the file's values again."
+        shift, divisor = self._numbers[:2]
+        return x.permute(0, 2, 3, 1).cpu().numpy() * divisor + shift
 
 # %% ../../../nbs/lib/data/loading/normaliser.ipynb #e597761e
 def check_suits(preprocessing: Preprocessing, images: Images) -> None:
