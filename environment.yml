@@ -10,6 +10,7 @@ dependencies:
   - cloudpickle>=3
   - filelock>=3.13
   - huggingface_hub>=0.25
+  - imagecodecs>=2024.6.1
   - ipykernel>=6.29
   - ipython>=8
   - ipywidgets>=8
@@ -29,6 +30,7 @@ dependencies:
   - safetensors>=0.4
   - scikit-learn>=1.5
   - scipy>=1.13
+  - tifffile>=2024.8.30
   - timm>=1.0.21
   - torchvision>=0.24
   - tqdm>=4.66

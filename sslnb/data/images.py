@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
-# %% ../../nbs/lib/data/images.ipynb #f70713ed
+# %% ../../nbs/lib/data/images.ipynb #fc09a1ec
 import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,7 +23,7 @@ from .decoding.bands import Bands, Picks, Reading
 from .decoding.decoder import DECODER_VERSION, UnreadableImage
 from .decoding.pixels import ValueRange
 from .decoding.rasters import MOST_CHANNELS
-from .decoding.scale import check_scale, find_statistics
+from .decoding.scale import find_statistics
 from .decoding.survey import Survey, reading_of, sample_rows
 from .filenames import SPLIT_NAMES, is_held_out
 from .preprocessing import Scale
@@ -49,7 +49,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #968683fa
+# %% ../../nbs/lib/data/images.ipynb #1f35eb89
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -149,10 +149,6 @@ class Images(Tabular):
         shown = how.shown(bands)
         with decoder.reading(self.paths[row]), self.rows.open(row) as source:
             return how.picture(source, short_side, shown)
-
-    def read_with_digest(self, row: int) -> tuple[np.ndarray, int]:
-        "`read`, and the digest of the image's content."
-        return self.read(row), self.rows.digest(row)
 
     def check(self) -> None:
         "Read a small sample, and raise a ValueError that says why if it is mostly unreadable."
@@ -342,14 +338,6 @@ class Images(Tabular):
     def with_value_range(self, value_range: Sequence[float] | None) -> "Images":
         "The same images with `value_range` as the black and white of all channels. None leaves them as they are."
         return self if value_range is None else self.with_scale([value_range])
-
-    def scaled_as_trained(self, value_range: Sequence[float] | None) -> "Images":
-        "The same images scaled by a model's range, unless they were given one. A range on another scale is refused."
-        if value_range is None or self.scale_is_chosen:
-            return self
-        if own := self.value_range:
-            check_scale((value_range[0], value_range[1]), own, self.description)
-        return self.with_value_range(value_range)
 
     @cached_property
     def _hashes(self) -> tuple[str, str | None]:

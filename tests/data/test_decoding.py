@@ -176,17 +176,6 @@ def test_one_range_serves_a_set_and_its_splits(tmp_path):
     assert pickle.loads(sent).read(1).max() == 25
 
 
-def test_a_models_range_is_reused_unless_the_images_are_on_another_scale():
-    ramp = np.linspace(0, 1, 64).reshape(1, 8, 8)
-    dim = open_images((400 * ramp).astype(np.uint16))
-    assert dim.scaled_as_trained((0, 4095)).read(0).max() == 25
-    for other, high in [(ramp, 1), ((65535 * ramp).astype(np.uint16), 65535)]:
-        with pytest.raises(ValueError, match=rf"with_value_range\(\(0, {high}\)\)"):
-            open_images(other).scaled_as_trained((0, 4095))
-        chosen = open_images(open_images(other).with_value_range((0, high)).subset([0]))
-        assert chosen.scaled_as_trained((0, 4095)).read(0)[4, 0, 0] == 130
-
-
 def test_a_few_deep_files_among_many(tmp_path):
     shallow = encoded(RGB, "PNG")
     for n in range(1500):

@@ -7,7 +7,9 @@ import shutil
 import sys
 import tarfile
 import zipfile
+from functools import partial
 
+import imagecodecs
 import numpy as np
 import pandas as pd
 import pillow_heif
@@ -324,6 +326,17 @@ def test_dicom_in_its_own_units(tmp_path):
     assert len(images) == 3 and np.array_equal(images.pixels(2)[:, :, 0], stored[2] * 0.5 - 1024)
     assert images.scale == ((-1024, 1024),) and is_shown_again(images)
     assert not any(word in f"{images.table.to_csv()}{images.reading}{images.summary()}" for word in ("Doe", "P77"))
+
+
+@pytest.mark.parametrize("syntax", [pydicom.uid.JPEGLSLossless, pydicom.uid.JPEGLosslessSV1])
+def test_compressed_signed_dicom(tmp_path, syntax):
+    frames = noise(2, 12, 16, dtype=np.int16) - 2000
+    scan, bits = pydicom.dcmread(dicom(tmp_path / "a.dcm", frames)), frames.view(np.uint16) & 4095
+    lossless_jpeg = partial(imagecodecs.jpeg8_encode, lossless=True, bitspersample=12)
+    encode = imagecodecs.jpegls_encode if syntax == pydicom.uid.JPEGLSLossless else lossless_jpeg
+    scan.PixelData, scan.file_meta.TransferSyntaxUID = pydicom.encaps.encapsulate(list(map(encode, bits))), syntax
+    scan.save_as(tmp_path / "a.dcm")
+    assert np.array_equal(open_images(tmp_path).pixels(1)[:, :, 0], frames[1])
 
 
 def test_dicom_without_a_suffix_and_with_white_for_zero(tmp_path):

@@ -464,8 +464,8 @@ def test_check_allows_some_bad_files_but_not_most(tmp_path):
         ("", {}, "not a path"),
         ("s3://bucket/photos", {}, "on a disk"),
         ("scan", {}, "Did you mean 'scans'"),
-        ("scans", {}, r"no images, only 1 other file \(1 \.dcm\)"),
-        ("scans/1.dcm", {}, "is not a folder"),
+        ("scans", {}, r"no images, only 1 other file \(1 \.nii\)"),
+        ("scans/1.nii", {}, "is not a folder"),
         ("*.tar", {}, "Nothing matches"),
         ([], {}, "empty"),
         (7, {}, "from a int"),
@@ -478,7 +478,7 @@ def test_check_allows_some_bad_files_but_not_most(tmp_path):
     ],
 )
 def test_bad_sources_say_why(tmp_path, monkeypatch, source, options, message):
-    monkeypatch.chdir(tree(tmp_path, "scans/1.dcm"))
+    monkeypatch.chdir(tree(tmp_path, "scans/1.nii"))
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         open_images(source, **options)
 

@@ -407,8 +407,8 @@ def test_twins_that_may_or_may_not_be_masks_are_refused(tmp_path, image, other):
 
 
 def test_files_that_are_not_read_are_counted(tmp_path):
-    write(tmp_path, {"a.png": noise(0), "1.dcm": "", "2.dcm": "", "3.npy": ""})
-    with pytest.warns(UserWarning, match=r"3 other files \(2 \.dcm, 1 \.npy\)"):
+    write(tmp_path, {"a.png": noise(0), "1.nii": "", "2.nii": "", "3.npy": ""})
+    with pytest.warns(UserWarning, match=r"3 other files \(2 \.nii, 1 \.npy\)"):
         assert "3 other files" in open_images(tmp_path).summary()
 
 

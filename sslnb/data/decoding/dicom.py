@@ -13,8 +13,11 @@ import numpy as np
 from .pillow import MissingExtra
 from .rasters import RGB, Raster
 
-# %% ../../../nbs/lib/data/decoding/dicom.ipynb #0b7179e4
+# %% ../../../nbs/lib/data/decoding/dicom.ipynb #71ca728d
 MOST_FRAMES = 100_000
+_JPEG_12_BITS = "1.2.840.10008.1.2.4.51"
+_JPEG_LOSSLESS = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
+_JPEG_LS = ("1.2.840.10008.1.2.4.80", "1.2.840.10008.1.2.4.81")
 
 
 def _rescaling(header: Any, frame: int) -> tuple[float, float]:
@@ -24,6 +27,27 @@ def _rescaling(header: Any, frame: int) -> tuple[float, float]:
         if place < len(groups := header.get(name) or ()):
             holders += groups[place].get("PixelValueTransformationSequence") or ()
     return float(holders[-1].get("RescaleSlope") or 1), float(holders[-1].get("RescaleIntercept") or 0)
+
+
+def _decompressed(scan: Any, index: int) -> np.ndarray:
+    import imagecodecs
+    from pydicom.encaps import get_frame
+    from pydicom.pixels import convert_color_space
+
+    frame = get_frame(scan.PixelData, index, number_of_frames=int(scan.get("NumberOfFrames") or 1))
+    if scan.file_meta.TransferSyntaxUID in _JPEG_LS:
+        pixels = imagecodecs.jpegls_decode(frame)
+    else:
+        as_stored = "RGB" if scan.SamplesPerPixel == 3 else None
+        pixels = imagecodecs.jpeg8_decode(frame, colorspace=as_stored, outcolorspace=as_stored)
+    if pixels.shape[:2] != (scan.Rows, scan.Columns):
+        pixels = np.moveaxis(pixels, 0, -1)  # the colours were in planes
+    if scan.PhotometricInterpretation.startswith("YBR_FULL"):
+        return convert_color_space(pixels, "YBR_FULL", "RGB")
+    if scan.PixelRepresentation == 1:
+        spare = 16 - scan.BitsStored
+        return (pixels.astype(np.uint16) << spare).view(np.int16) >> spare
+    return pixels
 
 
 class DicomRaster(Raster):
@@ -69,13 +93,21 @@ class DicomRaster(Raster):
         super().select(index)
         self._describe_values(index)
 
-    def read(self, index: int) -> np.ndarray:
+    def _stored_values(self, index: int) -> np.ndarray:
         from pydicom import dcmread
-        from pydicom.pixels import apply_color_lut, apply_modality_lut, pixel_array
+        from pydicom.pixels import pixel_array
 
         self.file.seek(0)
-        is_deflated = self.header.file_meta.TransferSyntaxUID.is_deflated  # and so cannot be read a frame at a time
-        pixels = pixel_array(dcmread(self.file) if is_deflated else self.file, index=index)
+        syntax = self.header.file_meta.TransferSyntaxUID
+        if syntax in _JPEG_LS or syntax in _JPEG_LOSSLESS or (syntax == _JPEG_12_BITS and self.header.BitsStored > 8):
+            return _decompressed(dcmread(self.file), index)
+        is_read_whole = self.slices == 1 or syntax.is_deflated
+        return pixel_array(dcmread(self.file) if is_read_whole else self.file, index=index)
+
+    def read(self, index: int) -> np.ndarray:
+        from pydicom.pixels import apply_color_lut, apply_modality_lut
+
+        pixels = self._stored_values(index)
         slope, intercept = _rescaling(self.header, index)
         if self.colours == "PALETTE COLOR":
             colours = apply_color_lut(pixels, self.header)[:, :, :3]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PICTURE_SUFFIXES', 'sample_rows', 'ending_in', 'steady_sample', 'Header', 'header_at', 'is_mask', 'Findings',
-           'Survey', 'stored_glimpse', 'reading_of', 'decode']
+           'Survey', 'stored_glimpse', 'reading_of']
 
 # %% ../../../nbs/lib/data/decoding/survey.ipynb #794822a4
 import zlib
@@ -52,7 +52,7 @@ def steady_sample(names: Paths, size: int) -> list[int]:
     keys = np.fromiter(map(zlib.crc32, names.encoded()), np.uint32, len(names)) * np.uint32(0x9E3779B1)
     return np.argsort(keys, kind="stable")[:size].tolist()
 
-# %% ../../../nbs/lib/data/decoding/survey.ipynb #10edc5a5
+# %% ../../../nbs/lib/data/decoding/survey.ipynb #9f41e743
 class Header(NamedTuple):
     "What is kept of the raster at `row`, which stands for `weight` rows of the set."
 
@@ -88,11 +88,8 @@ def header_at(rows: Rows, row: int, axes: str | None, weight: float = 1) -> Head
 
 def _sampled_headers(rows: Rows, axes: str | None) -> list[Header]:
     is_picture, is_png, is_tiff = ending_in(rows.names, PICTURE_SUFFIXES, [".png"], [".tif", ".tiff"])
-    is_picture &= rows.is_plain
-    headers = []
-    if is_picture.any():
-        headers.append(Header(int(is_picture.argmax()), int(is_picture.sum()), 3, np.dtype(np.uint8), rgb=RGB))
-    for mask, size in [(is_tiff, _HEADERS), (~(is_picture | is_png | is_tiff), _HEADERS), (is_png, _PNG_HEADERS)]:
+    is_other, headers = ~(is_picture | is_png | is_tiff), list[Header]()
+    for mask, size in [(is_picture, _ITEMS), (is_tiff, _HEADERS), (is_other, _HEADERS), (is_png, _PNG_HEADERS)]:
         group = np.flatnonzero(mask)
         chosen = group[sample_rows(len(group), size if rows.is_plain or isinstance(rows, Joined) else _ITEMS)].tolist()
         for row in chosen:
@@ -111,7 +108,7 @@ def _last_band(raster: Raster) -> np.ndarray:
     step = 1 + max(raster.height, raster.width) // 256
     return raster.pixels()[::step, ::step, -1].copy()
 
-# %% ../../../nbs/lib/data/decoding/survey.ipynb #dbcf80fc
+# %% ../../../nbs/lib/data/decoding/survey.ipynb #4ade799c
 def _bands_of(headers: Sequence[Header], keeps_alpha: bool, paths: Sequence[str]) -> Bands:
     if not headers:
         return Bands(3, "uint8", ("0", "1", "2"), RGB)
@@ -216,6 +213,7 @@ class Survey:
     def of(self, rows: Rows, with_scale: bool) -> "Survey":
         "The survey of some of these images. It has the same bands, and either the same scale or its own."
         survey, findings = replace(self, rows=rows), self.findings
+        # The deep images that were met may not be among these rows. Their types are what counts.
         survey.findings = findings._replace(deep=tuple(header._replace(row=0) for header in findings.deep))
         if with_scale or findings.reading.stored.dtype == "uint8":
             survey.scale = self.scale
@@ -238,11 +236,6 @@ def reading_of(source: Any, value_range: Sequence[float] | None = None) -> Readi
     if value_range is None:
         return replace(plain, scale=survey.scale)
     return replace(plain, scale=((value_range[0], value_range[1]),) * plain.stored.count)
-
-
-def decode(source: Any, short_side: int | None = None, value_range: Sequence[float] | None = None) -> np.ndarray:
-    "The picture of such an image."
-    return reading_of(source, value_range).picture(source, short_side)
 
 
 class _Opened(Rows):

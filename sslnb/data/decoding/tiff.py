@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['TIFF_PREFIXES', 'TiffRaster', 'open_tiff']
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #86e3e1ea
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #c88274a0
 import html
 import logging
 import math
 import os
 import re
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
@@ -29,27 +30,28 @@ from sslnb.data.decoding.rasters import (
     slice_of,
 )
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #66c25965
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #664b1e1e
 TIFF_PREFIXES = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _SLIDES = ("svs", "ndpi", "scn", "bif", "qpi", "philips")
 
 
-def _is_preview(page: Any, main: Any) -> bool:
+def _is_preview(page: Any, main: Any, is_alone: bool) -> bool:
+    "Whether `page` says that it is no image of its own, or is the only one of its size and a small copy of `main`."
     shrinking = page.imagewidth / main.imagewidth
     is_in_proportion = abs(page.imagelength - shrinking * main.imagelength) <= 2
-    return bool(page.is_reduced or page.is_mask or (shrinking < 0.51 and is_in_proportion))
+    return bool(page.is_reduced or page.is_mask or (is_alone and shrinking < 0.51 and is_in_proportion))
 
 
 def _image_series(tiff: Any) -> list[Any]:
     if tiff.is_ome and len(set(re.findall(r'FileName="([^"]*)"', tiff.pages.first.description))) > 1:
         tiff.is_ome = False  # It describes other files too, which are rows of their own.
     main = max(tiff.series, key=lambda series: series.keyframe.imagewidth * series.keyframe.imagelength)
-    same = []
+    same, sizes = [], Counter(series.keyframe.shape for series in tiff.series for _ in range(min(len(series), 2)))
     for series in tiff.series:
         page = series.keyframe
         if series is main or ((series.shape, series.dtype) == (main.shape, main.dtype) and not page.is_mask):
             same.append(series)
-        elif main.kind not in _SLIDES and not _is_preview(page, main.keyframe):
+        elif main.kind not in _SLIDES and not _is_preview(page, main.keyframe, sizes[page.shape] == 1):
             raise ValueError(
                 f"it holds images of different kinds, {main.shape} {main.dtype} and {series.shape} {series.dtype}. "
                 "Save each in a file of its own"
@@ -131,9 +133,14 @@ def _band_names(tiff: Any, page: Any, count: int) -> list[str]:
         return list(labels) if isinstance(labels, list) and len(labels) == count else []
     return _gdal_items(page, "description", count)
 
-# %% ../../../nbs/lib/data/decoding/tiff.ipynb #c14772dc
+# %% ../../../nbs/lib/data/decoding/tiff.ipynb #f0ec501e
 _WHITE_IS_ZERO, _RGB, _PALETTE, _YCBCR = 0, 2, 3, 6  # TIFF's codes, as are these:
 _FOR_PILLOW, _OLD_JPEG, _JPEGS, _PREMULTIPLIED, _ALPHA = (5, 8, 9, 10), 6, (7, 33003, 33005, 34892), 1, 2
+
+
+def _only_tints(page: Any) -> bool:
+    "Whether a palette is ImageJ's way to show intensities in a colour, and the values are what was measured."
+    return bool(page.is_imagej and (np.diff(page.colormap.astype(int)) >= 0).all())
 
 
 class TiffRaster(Raster):
@@ -150,7 +157,7 @@ class TiffRaster(Raster):
         self.orientation = int(page.tags.valueof(ORIENTATION, 1))
         if 4 < self.orientation <= 8:
             self.height, self.width = self.width, self.height
-        self.has_palette = page.photometric == _PALETTE and self.count == 1 and not page.is_imagej
+        self.has_palette = page.photometric == _PALETTE and self.count == 1 and not _only_tints(page)
         if self.has_palette:
             self.count, self.dtype, self.rgb = 3, np.dtype(np.uint8), RGB
         else:

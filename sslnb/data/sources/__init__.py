@@ -41,7 +41,7 @@ def brief(text: str) -> str:
     text = text.replace(f"{sample_folder().parent}{os.sep}", "the bundled ")
     return re.sub(rf"(?<!\S){re.escape(f'{Path.cwd()}{os.sep}')}", "", text)
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #734848de
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #125f892a
 def _each_once(images: Images) -> Images:
     "`images` with the rows that name one path made one."
     if images.names.array is images.paths.array or not images.paths.has_repeats:  # names are always unique
@@ -61,11 +61,12 @@ def _find(source: Any, args: SourceArgs) -> Images:
         raise ValueError(f"{images.description} holds no images.")
     is_as_chosen = isinstance(source, Images) or type(source).__module__.startswith("torch")
     images = (images if is_as_chosen else _each_once(images)).with_axes(args.axes)
-    if not is_opened(source) or args.axes:
+    is_unusual = len(may_be_stacks(images.rows)) > 0
+    if is_unusual and (args.axes or not is_opened(source)):
         images = sliced(images)
     images = tiled(images, args.tile, args.stride)  # first, so that bands are surveyed without reading a whole scene
     images = images.with_channels(args.channels)
-    if len(may_be_stacks(images.rows)):
+    if is_unusual:
         _ = images.bands  # A set of mixed kinds is refused now. Plain pictures are not opened for that.
     return images
 

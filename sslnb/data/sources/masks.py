@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['holds_masks', 'find_masks']
 
-# %% ../../../nbs/lib/data/sources/masks.ipynb #1998c891
+# %% ../../../nbs/lib/data/sources/masks.ipynb #31a09cbb
 import re
 from collections import defaultdict
 from collections.abc import Iterator
@@ -15,12 +15,12 @@ from functools import cached_property
 import numpy as np
 
 from ..decoding.decoder import UnreadableImage, reading
-from ..decoding.survey import decode
+from ..decoding.survey import reading_of
 from ..filenames import split_mentioned, split_named, words_of
 from .folders import Tree
 from ...figures.summary import spread_rows
 
-# %% ../../../nbs/lib/data/sources/masks.ipynb #5040f532
+# %% ../../../nbs/lib/data/sources/masks.ipynb #54e59c72
 _MASK = r"masks?|labels?|annotations?|gt|ground[\W_]?truths?|segs?|segmentations?(class|object)?|trimaps?"
 _IMAGE = r"(jpeg)?images?|imgs?|inputs?"
 _MARKED = re.compile(rf"(.+?)[\W_]({_MASK})([\W_]?\d+)?", re.IGNORECASE)
@@ -58,7 +58,7 @@ class _Files:
         shares = []
         for row in rows[spread_rows(len(rows), 4)].tolist():
             with suppress(UnreadableImage), reading(""), self.tree.rows.open(row) as source:
-                pixels = decode(source, None, None)
+                pixels = reading_of(source).picture(source)
                 pixels = pixels[:: 1 + len(pixels) // 256, :: 1 + pixels.shape[1] // 256].reshape(-1, 3)
                 counts = np.unique(pixels @ np.array([1, 256, 65536]), return_counts=True)[1]
                 shares.append(np.sort(counts)[-8:].sum() / len(pixels))
