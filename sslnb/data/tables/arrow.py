@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-# %% ../../../nbs/lib/data/tables/arrow.ipynb #f0410d8b
+# %% ../../../nbs/lib/data/tables/arrow.ipynb #471ee254
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 
@@ -39,11 +39,10 @@ def to_numpy(column: Column) -> np.ndarray:
     return np.from_dlpack(in_one_piece(column))
 
 
-def places_in(keys: np.ndarray, others: np.ndarray) -> np.ndarray:
+def places_in(keys: np.ndarray | pa.Array, others: np.ndarray | pa.Array) -> np.ndarray:
     "For each of `keys`, its first place in `others`, or -1."
-    return to_numpy(
-        pc.index_in(to_arrow(keys), to_arrow(others)).cast(pa.int64()).fill_null(to_arrow(np.array([-1]))[0])
-    )
+    found = pc.index_in(*(to_arrow(each) if isinstance(each, np.ndarray) else each for each in (keys, others)))
+    return to_numpy(found.cast(pa.int64()).fill_null(to_arrow(np.array([-1]))[0]))  # a plain -1 would import pandas
 
 
 def each_at_once(function: Callable[[Any], Any], columns: Iterable[Column]) -> list[Any]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Paths', 'in_row_order', 'row_numbers', 'match_names']
 
-# %% ../../../nbs/lib/data/tables/paths.ipynb #43fd854d
+# %% ../../../nbs/lib/data/tables/paths.ipynb #9638c302
 import os
 from array import array
 from collections import defaultdict
@@ -19,9 +19,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .arrow import Column, in_one_piece, to_arrow, to_numpy
+from .arrow import Column, in_one_piece, places_in, to_arrow, to_numpy
 
-# %% ../../../nbs/lib/data/tables/paths.ipynb #ea2bf68d
+# %% ../../../nbs/lib/data/tables/paths.ipynb #407b72b3
 class Paths(Sequence[str]):
     "A read-only list of paths, each `prefix` and then a value of `array`. It also takes masks and arrays of rows."
 
@@ -141,7 +141,7 @@ class Paths(Sequence[str]):
 
     def places_in(self, other: "Paths") -> np.ndarray:
         "For each of these paths, its first row in `other`, or -1."
-        return to_numpy(pc.index_in(self.spelt_out().array, other.spelt_out().array).cast(pa.int64()).fill_null(-1))
+        return places_in(self.spelt_out().array, other.spelt_out().array)
 
     @cached_property
     def has_repeats(self) -> bool:
