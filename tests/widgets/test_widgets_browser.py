@@ -9,12 +9,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from lab import CHROMIUM, PATIENCE_S, jupyterlab
 from matplotlib.path import Path as Polygon
 from playwright.sync_api import expect
 
 import sslnb
 from sslnb.data.sources import sample_folder
+from sslnb.figures.summary import data_url
 
 pytestmark = [
     pytest.mark.slow,
@@ -325,3 +327,40 @@ def test_pictures_and_edits_outlive_the_kernel(lab):
     expect(lab.page.locator(".jp-OutputArea img:visible")).to_have_count(16)
     show(lab, "e = sslnb.explore('clusters', edits='restart')")
     expect(lab.page.get_by_label("Cluster name")).to_have_value("=1+1")
+
+
+def test_bands_are_chosen_with_the_mouse_and_the_keyboard(lab):
+    page, levels = lab.page, np.array([0, 1000, 2000, 3000, 4095], np.uint16)
+    (lab.folder / "bands").mkdir()
+    for number in range(8):
+        about = {"axes": "CYX", "Channel": {"Name": ["dapi", MARKUP, "c", "d", "e"]}}
+        tifffile.imwrite(lab.folder / f"bands/{number}.tif", np.tile(levels[:, None, None], (16, 16)), ome=True, metadata=about)
+    images = sslnb.open_images(lab.folder / "bands").with_value_range((0, 4095))
+    about = {"metadata": images.metadata, "source": {"reading": images.reading}}
+    sslnb.Features.in_memory({"x": np.random.default_rng(0).random((8, 4))}, **about).save(lab.folder / "of bands")
+
+    def expect_bands(*bands):
+        url = data_url(np.tile((levels[list(bands)] / 4095 * 255).round().astype(np.uint8), (16, 16, 1)))
+        expect(page.locator(".tiles img").first).to_have_attribute("src", url)
+        expect(page.locator(".card img").first).to_have_attribute("src", url)
+
+    show(lab, "e = sslnb.explore('of bands', edits='band edits')")
+    expect_bands(0, 1, 2)
+    page.get_by_label("First band").click()
+    page.keyboard.press("End")
+    page.keyboard.press("Enter")
+    expect_bands(4, 1, 2)
+    page.keyboard.press("ArrowUp")  # the menu has been drawn anew, and still has the keyboard
+    expect_bands(3, 1, 2)
+    page.keyboard.press("Tab")
+    page.keyboard.press("Home")
+    expect_bands(3, 3, 3)
+    expect(page.get_by_label("Third band")).to_be_disabled()
+    page.get_by_label("Second band").select_option(label=MARKUP)
+    expect_bands(3, 1, 3)
+    assert lab.value("[e.pictures.bands, e.error]") == [[3, 1], None]
+    lab.value("e.bands(['e', 'd', 'dapi'])")
+    expect_bands(4, 3, 0)
+    show(lab, "e = sslnb.explore('clusters', edits='band edits')")
+    expect(page.locator(".card")).to_have_count(4)
+    expect(page.get_by_label("First band")).to_have_count(0)

@@ -34,7 +34,7 @@ function pager(what, { page, pages }, turn) {
   );
 }
 
-/** The bands that are shown as red, green and blue. Without a second there is no third, and the first is grey. */
+/** The bands that are shown: one as grey, two as magenta and green, or three as red, green and blue. */
 function bandMenus({ names, shown }, choose) {
   const options = names.map((name, band) => [band, name]);
   const menus = ["First band", "Second band", "Third band"].map((label, place) =>
