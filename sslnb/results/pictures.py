@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Strip', 'Pictures']
 
-# %% ../../nbs/lib/results/pictures.ipynb #e7167708
+# %% ../../nbs/lib/results/pictures.ipynb #7f03eccd
 import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -25,6 +25,7 @@ from ..data.decoding.decoder import UnreadableImage
 from ..data.decoding.survey import reading_of
 from ..data.images import Images
 from ..data.sources import open_images
+from ..data.sources.tiles import as_scenes
 from ..data.storage import Rows
 from ..data.tables.paths import Paths
 from ..data.tables.places import places_at, split_tile
@@ -52,7 +53,7 @@ def _old_place(sample: Sequence[str], new: Path) -> Path:
         raise FileNotFoundError(f"{new} does not hold these images, such as {paths[0]}. Name the folder that does.")
     return best
 
-# %% ../../nbs/lib/results/pictures.ipynb #894d7517
+# %% ../../nbs/lib/results/pictures.ipynb #69758cbb
 Strip = tuple[str, np.ndarray, Sequence[str]]  # a heading, the rows that are drawn beside it, and their captions
 
 
@@ -83,7 +84,8 @@ class Pictures:
             new = Path(images).expanduser().absolute()
             self.moved = _old_place([paths[row] for row in self.sample], new), new
         elif images is not None:
-            given = open_images(images, split="all", axes=self.reading.axes if self.reading else None)
+            axes, are_tiles = self.reading.axes if self.reading else None, paths and split_tile(paths[0])[1]
+            given = open_images(as_scenes(images, axes) if are_tiles else images, split="all", axes=axes)
             self.reading = self.reading or Reading.from_json(given.with_value_range(self.value_range).reading)
             self.images = self._rows_in(given)
         self.bands = self._checked(bands)

@@ -1,7 +1,6 @@
 """Tiles equal slices of the whole scene, however it is stored, and are known by their scenes and their own pixels."""
 
 import multiprocessing
-import os
 import pickle
 import shutil
 import tarfile
@@ -9,6 +8,7 @@ import tracemalloc
 import warnings
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def noise(*shape, dtype=np.uint16, seed=0):
 
 
 def write(name, pixels, **options):
-    os.makedirs(os.path.dirname(name) or ".", exist_ok=True)
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
     tifffile.imwrite(name, pixels, **options)
     return name
 
@@ -47,7 +47,7 @@ def assert_tiles_of(tiles, scene, size=(32, 48)):
         assert tiles.pixels(row).shape[:2] == size and np.array_equal(tiles.pixels(row), scene[window])
         is_covered[window] = True
     assert is_covered.all()
-    if os.path.isabs(tiles.paths[-1]):
+    if Path(tiles.paths[-1]).is_absolute():
         assert np.array_equal(read_path(tiles.paths[-1], None, tiles.reading), tiles.read(-1))
         again = open_images(tiles.table[::-1], axes=tiles.axes)
         assert again.paths == tiles.paths[::-1] and np.array_equal(again.pixels(0), tiles.pixels(-1))
@@ -89,7 +89,9 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_tiffs_are_read_by_window(layout, calls):
     scene, options = noise(75, 123, 5), LAYOUTS[layout]
-    write("scene.tif", scene if options.get("planarconfig") == "contig" else scene.transpose(2, 0, 1), **GREY, **options)
+    write(
+        "scene.tif", scene if options.get("planarconfig") == "contig" else scene.transpose(2, 0, 1), **GREY, **options
+    )
     whole_reads = calls(TiffRaster, "read")
     tiles = open_images("scene.tif", tile=(32, 48), stride=(20, 48))
     assert len(tiles) == 4 * 3 and tiles.scale == ((0, 4095),) * 5
@@ -112,7 +114,10 @@ def test_tiffs_that_need_converting():
     picture = noise(75, 123, 3, dtype=np.uint8)
     write("jpeg.tif", picture, tile=(32, 32), compression="jpeg")
     assert_tiles_of(open_images("jpeg.tif", tile=(32, 48)), tifffile.imread("jpeg.tif"))
-    for name, image in {"palette.tif": Image.fromarray(picture).quantize(), "inks.tif": Image.fromarray(picture).convert("CMYK")}.items():
+    for name, image in {
+        "palette.tif": Image.fromarray(picture).quantize(),
+        "inks.tif": Image.fromarray(picture).convert("CMYK"),
+    }.items():
         image.save(name)
         assert_tiles_of(open_images(name, tile=(32, 48)), np.array(image.convert("RGB")))
 
@@ -121,7 +126,7 @@ def test_arrays_in_files_and_in_memory():
     scene = noise(75, 123, 5)
     kinds = {"last": scene, "first": scene.transpose(2, 0, 1).copy(), "fortran": np.asfortranarray(scene).astype(">u2")}
     for name, array in kinds.items():
-        os.mkdir(name)
+        Path(name).mkdir()
         np.save(f"{name}/scene.npy", array)
         assert_tiles_of(open_images(name, tile=(32, 48)), scene)
     np.save("stack.npy", np.stack([scene[::-1], scene]))
@@ -139,8 +144,7 @@ def test_slices_and_files_for_each_channel(calls):
     tiles = open_images("dapi.tif", tile=(32, 48))
     assert len(tiles) == 27 and tiles["scene"].nunique() == 3
     assert_tiles_of(tiles[18:], volume[0, 2])
-    with open("wells.csv", "w") as file:
-        file.write("dapi,actin\ndapi.tif,actin.tif\n")
+    Path("wells.csv").write_text("dapi,actin\ndapi.tif,actin.tif\n")
     tiles = open_images("wells.csv", image=["dapi", "actin"], tile=(32, 48))
     assert tiles.bands.names == ("dapi", "actin")
     assert_tiles_of(tiles[9:18], np.dstack(volume[:, 1]))
@@ -204,8 +208,7 @@ def test_workers_read_tiles(start):
 def test_tiles_keep_what_is_known_of_their_scenes():
     for name in ("a", "b"):
         write(f"{name}.tif", noise(64, 96, seed=ord(name)))
-    with open("scenes.csv", "w") as file:
-        file.write("path,label,split,x\na.tif,field,train,east\nb.tif,town,test,west\n")
+    Path("scenes.csv").write_text("path,label,split,x\na.tif,field,train,east\nb.tif,town,test,west\n")
     table = open_images("scenes.csv", "test", tile=64, stride=32).table.drop(columns="path")
     assert table.to_dict("list") == {
         "label": ["town"] * 2,
@@ -223,8 +226,7 @@ def test_tiles_keep_what_is_known_of_their_scenes():
 def test_small_and_broken_scenes_are_named():
     write("scenes/large.tif", noise(64, 64))
     write("scenes/small.tif", noise(20, 40))
-    with open("scenes/torn.tif", "wb"):
-        pass
+    Path("scenes/torn.tif").touch()
     with pytest.warns(UserWarning) as said:
         tiles = open_images("scenes", tile=32)
     assert "small.tif (40 x 20)" in str(said[0].message) and "torn.tif: the file is empty" in str(said[1].message)
@@ -278,7 +280,9 @@ def test_a_tile_is_known_by_its_own_pixels(settled, calls):
     tiles = open_images(write("scene.tif", scene), tile=32)
     before, others = Contents(tiles.rows), [open_images("scene.tif", tile=32, stride=16), open_images("scene.tif")]
     assert len({*before.read()}) == len({*before.stamps}) == 4
-    assert len({each.fingerprint for each in (tiles, *others)}) == len({each.cache_key for each in (tiles, *others)}) == 3
+    assert (
+        len({each.fingerprint for each in (tiles, *others)}) == len({each.cache_key for each in (tiles, *others)}) == 3
+    )
     assert Contents(others[0].rows).digests.astype(bool).sum() == 4
     assert pickle.loads(pickle.dumps(tiles)).cache_key == open_images("scene.tif", tile=32).cache_key
     scene[0, 0] += 1
@@ -314,7 +318,9 @@ def test_hold_out_shares_no_pixel(scenes, stride):
                 seen[side, int(scene), y : y + 16, x : x + 16] = True
         assert not seen.all(0).any() and 0.15 < len(held_out) / len(tiles) < 0.25 and len(train) > 0.65 * len(tiles)
         lost = len(tiles) - len(train) - len(held_out)
-        assert bool(lost) == bool(said) == (scenes < 10 and stride < 16) and all(str(lost) in str(each.message) for each in said)
+        assert bool(lost) == bool(said) == (scenes < 10 and stride < 16) and all(
+            str(lost) in str(each.message) for each in said
+        )
     assert trainable(train) is train
 
 

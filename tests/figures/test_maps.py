@@ -1,7 +1,7 @@
 """Maps put each tile's group where the tile lies, over a picture of the scene."""
 
-import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,10 +14,12 @@ from sslnb.figures.maps import group_colours, owner_of_pixels
 def scenes(count=2, **options):
     "Tiles of scenes that have four bands and are bright in band 3 on their right."
     scene = np.random.default_rng(0).integers(0, 100, (64, 96, 4), np.uint16)
-    scene[:, 64:, 3] += 4000
-    os.mkdir("scenes")
+    scene[:, 64:, 3] += 3900
+    Path("scenes").mkdir()
     for number in range(count):
-        tifffile.imwrite(f"scenes/${number}$.tif", scene, photometric="minisblack", planarconfig="contig", tile=(32, 32))
+        tifffile.imwrite(
+            f"scenes/${number}$.tif", scene, photometric="minisblack", planarconfig="contig", tile=(32, 32)
+        )
     return sslnb.open_images("scenes", tile=32, **options)
 
 
@@ -67,7 +69,10 @@ def test_clusters_are_painted_where_their_tiles_lie():
 
     part = clusters[(tiles["scene"] == "$2$.tif") & (tiles["x"] == 0)].show_map("$2$.tif")
     assert [group_at(part.axes[1], x, 5) for x in (31, 33, 95)] == [0, None, None] and len(legend(part)) == 2
-    assert [axes.get_title("left") for axes in clusters.show_map([-1, "scenes/$1$.tif"]).axes[::2]] == ["$3$.tif", "$1$.tif"]
+    assert [axes.get_title("left") for axes in clusters.show_map([-1, "scenes/$1$.tif"]).axes[::2]] == [
+        "$3$.tif",
+        "$1$.tif",
+    ]
 
 
 def test_predictions_name_their_commonest_classes():

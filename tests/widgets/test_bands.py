@@ -1,6 +1,6 @@
 """Results of any channels show a composite on their own scale, in the bands that are asked for."""
 
-import os
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,7 +19,9 @@ def cells(tmp_path_factory):
     pixels = np.random.default_rng(0).integers(0, 4000, (12, 5, 4, 4), np.uint16).repeat(8, 2).repeat(8, 3)
     pixels[-1] = pixels[0]
     for number, planes in enumerate(pixels):
-        tifffile.imwrite(folder / f"{number:02}.tif", planes, ome=True, metadata={"axes": "CYX", "Channel": {"Name": NAMES}})
+        tifffile.imwrite(
+            folder / f"{number:02}.tif", planes, ome=True, metadata={"axes": "CYX", "Channel": {"Name": NAMES}}
+        )
     return folder, pixels.transpose(0, 2, 3, 1)
 
 
@@ -34,6 +36,11 @@ def features(cells):
 
 def stretched(pixels, bands):
     return (pixels[:, :, bands] / 4095 * 255).round().astype(np.uint8)
+
+
+def found_by(explorer):
+    explorer.wait()
+    return explorer.selection
 
 
 def first_tile(plot):
@@ -69,7 +76,7 @@ def test_picked_bands_and_arrays_are_shown_as_they_were_read(cells):
 
 def test_an_earlier_result_keeps_its_range():
     tifffile.imwrite("deep.tif", np.full((8, 8), 100, np.uint16))
-    about = {"paths": [os.path.abspath("deep.tif")], "source": {"value_range": [0, 500]}}
+    about = {"paths": [Path("deep.tif").absolute()], "source": {"value_range": [0, 500]}}
     assert (sslnb.Features.in_memory({"x": np.ones((1, 2))}, **about).pictures().read(0, 8) == 51).all()
 
 
@@ -83,7 +90,7 @@ def test_the_explorer_shows_other_bands_and_finds_copies(cells, features):
     assert explorer.scene()["tiles"][0]["url"] == data_url(stretched(cells[1][3], [0, 1, 2]))
     assert explorer.scene()["cards"] != cards
     explorer.view("duplicates")
-    assert explorer.wait().selection.rows.tolist() == [0, 11]
+    assert found_by(explorer).rows.tolist() == [0, 11]
 
 
 @pytest.mark.parametrize("per_channel", [False, True])
@@ -93,11 +100,11 @@ def test_a_search_by_a_file_of_the_same_kind(cells, per_channel):
     features = sslnb.extract_features(model, folder, data_args={"channels": [3, 1]}, per_channel=per_channel, workers=0)
     explorer = sslnb.explore(features, model=model)
     np.save("query.npy", pixels[4])
-    explorer.receive({"do": "_search", "args": ["query.npy"]}, [open("query.npy", "rb").read()])  # noqa: SIM115
-    found = explorer.wait().selection
+    explorer.receive({"do": "_search", "args": ["query.npy"]}, [Path("query.npy").read_bytes()])
+    found = found_by(explorer)
     assert found.rows[0] == 4 and found["similarity"][0] > 0.9999
     explorer.search([tifffile.imwrite(f"{band}.tif", pixels[7, :, :, band]) or f"{band}.tif" for band in range(5)])
-    assert explorer.wait().selection.rows[0] == 7
+    assert found_by(explorer).rows[0] == 7
     with pytest.raises(sslnb.UnreadableImage, match="it has 1 channel, and the other images have 5"):
         explorer.search("0.tif")
 
@@ -106,7 +113,7 @@ def test_tiles_are_explored_searched_and_exported_and_keep_their_edits(cells):
     model, tiles = trunk(5), sslnb.open_images(cells[0] / "03.tif", tile=16)
     explorer = sslnb.explore(sslnb.extract_features(model, tiles, workers=0), model=model)
     explorer.search(tiles.paths[2])
-    assert explorer.wait().selection.rows[0] == 2 and explorer.scene()["tiles"][0]["text"] == "0, 16 in 03.tif"
+    assert found_by(explorer).rows[0] == 2 and explorer.scene()["tiles"][0]["text"] == "0, 16 in 03.tif"
     explorer.exclude([1])
     kept = sslnb.open_images(explorer.export("kept.csv"))
     assert kept["x"].tolist() == [0, 0, 16] and np.array_equal(kept.pixels(2), cells[1][3, 16:, 16:])

@@ -334,7 +334,9 @@ def test_bands_are_chosen_with_the_mouse_and_the_keyboard(lab):
     (lab.folder / "bands").mkdir()
     for number in range(8):
         about = {"axes": "CYX", "Channel": {"Name": ["dapi", MARKUP, "c", "d", "e"]}}
-        tifffile.imwrite(lab.folder / f"bands/{number}.tif", np.tile(levels[:, None, None], (16, 16)), ome=True, metadata=about)
+        tifffile.imwrite(
+            lab.folder / f"bands/{number}.tif", np.tile(levels[:, None, None], (16, 16)), ome=True, metadata=about
+        )
     images = sslnb.open_images(lab.folder / "bands").with_value_range((0, 4095))
     about = {"metadata": images.metadata, "source": {"reading": images.reading}}
     sslnb.Features.in_memory({"x": np.random.default_rng(0).random((8, 4))}, **about).save(lab.folder / "of bands")

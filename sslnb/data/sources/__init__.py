@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['sample_folder', 'brief', 'open_splits', 'limited', 'read_split', 'open_images', 'open_apart', 'trainable']
 
-# %% ../../../nbs/lib/data/sources/open_images.ipynb #b3291f00
+# %% ../../../nbs/lib/data/sources/open_images.ipynb #a79da685
 import os
 import re
 import warnings
@@ -24,7 +24,7 @@ from ..overlap import with_copies_held_out
 from .arguments import SourceArgs
 from .detection import find_images, is_opened, parse_catalog, split_in_name
 from .stacks import may_be_stacks, sliced
-from .tiles import tiled
+from .tiles import as_scenes, tiled
 from ..tables.readers import is_frame
 from ..tables.table import group_numbers, merge_repeats
 from ...messages import Note, counted, listed, unknown
@@ -56,7 +56,7 @@ def _each_once(images: Images) -> Images:
 
 
 def _find(source: Any, args: SourceArgs) -> Images:
-    images = find_images(source, args)
+    images = find_images(source if args.tile is None else as_scenes(source, args.axes), args)
     if not len(images):
         raise ValueError(f"{images.description} holds no images.")
     is_as_chosen = isinstance(source, Images) or type(source).__module__.startswith("torch")
