@@ -19,6 +19,7 @@ import tifffile
 import torch
 from PIL import Image, PngImagePlugin
 
+from sslnb import extract_features
 from sslnb.data.contents import Contents
 from sslnb.data.decoding.decoder import UnreadableImage
 from sslnb.data.images import read_path
@@ -299,6 +300,15 @@ def test_a_file_for_each_channel(save, tmp_path):
         open_images(fields, image=["a", "b"])
 
 
+def test_a_result_opens_with_the_bands_that_it_was_made_from(save, tmp_path):
+    for name in ("a_w1", "a_w2", "a_w3"):
+        save(f"{name}.tif", noise(20, 8, 8, seed=int(name[-1])))
+    images = open_images(tmp_path, image=["w1", "w2", "w3"], axes="ZYX", channels=["w3", "w1"])
+    features = extract_features(torch.nn.Conv2d(3, 4, 1), images, per_channel=True, image_size=8, workers=0)
+    again = open_images(features[[3, 7]])
+    assert again.bands == images.bands and np.array_equal(again.pixels(1), images.pixels(7))
+
+
 def test_names_that_look_like_channels_are_pointed_out(save, tmp_path):
     for name in ("A01_w1", "A01_w2", "A02_w1", "A02_w2"):
         save(f"{name}.tif", noise(8, 8))
@@ -427,10 +437,12 @@ def test_sparse_spots_survive():
 
 def test_pictures_in_wider_types_keep_their_scale():
     dark = noise(4, 16, 16, 3, top=60, dtype=np.uint8) + 40
-    for array, top in [(dark / 255, 1), (dark.astype(np.int64), 255), (dark.astype(np.float32), 255)]:
+    for array, top in [(dark / 255 + 1e-4, 1), (dark.astype(np.int64), 255), (dark.astype(np.float32), 255)]:
         images = open_images(array)
         assert images.scale == ((0, top),) * 3 and np.array_equal(images.read(1), dark[1])
-    assert open_images(dark).scale is None
+    for images in (open_images(dark), open_images(torch.from_numpy(dark).permute(0, 3, 1, 2) / 255)):
+        assert images.bands.is_picture and images.scale is None and np.array_equal(images.load(1), dark[1])
+        assert np.allclose(images.statistics()[0], (dark[..., 0].mean() / 255, dark[..., 0].std() / 255), atol=1e-3)
 
 
 def test_a_scale_from_the_training_rows_alone():

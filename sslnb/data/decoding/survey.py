@@ -108,7 +108,19 @@ def _last_band(raster: Raster) -> np.ndarray:
     step = 1 + max(raster.height, raster.width) // 256
     return raster.pixels()[::step, ::step, -1].copy()
 
-# %% ../../../nbs/lib/data/decoding/survey.ipynb #4ade799c
+# %% ../../../nbs/lib/data/decoding/survey.ipynb #edbd6ffc
+def _was_8_bit(raster: Raster) -> bool | None:
+    "Whether every value is a 255th. None if all are 0 or 1, which says nothing."
+    step = 1 + max(raster.height, raster.width) // 256
+    values = raster.pixels()[::step, ::step]
+    if not ((values > -1e-5) & (values < 1 + 1e-5)).all():
+        return False
+    levels = values.astype(np.float32) * 255
+    if np.abs(levels - levels.round()).max() > 1e-3:
+        return False
+    return True if ((levels > 0.5) & (levels < 254.5)).any() else None
+
+# %% ../../../nbs/lib/data/decoding/survey.ipynb #56a4cb5f
 def _bands_of(headers: Sequence[Header], keeps_alpha: bool, paths: Sequence[str]) -> Bands:
     if not headers:
         return Bands(3, "uint8", ("0", "1", "2"), RGB)
@@ -136,7 +148,7 @@ def _bands_of(headers: Sequence[Header], keeps_alpha: bool, paths: Sequence[str]
 
 
 class Findings(NamedTuple):
-    "How the files are read, before any picks or scale; the `deep` ones that were met; and what the user should know."
+    "How the files are read, before any picks; the `deep` ones that were met; and what the user should know."
 
     reading: Reading
     deep: tuple[Header, ...] = ()
@@ -170,11 +182,24 @@ class Survey:
         if self.known and self.known.count == bands.count:
             bands = replace(bands, names=self.known.names, rgb=self.known.rgb)
         deep = tuple(header for header in headers if model_type(header.dtype) != "uint8")
-        if deep and bands.dtype == "uint8":
+        scale = None
+        if replace(bands, dtype="uint8").is_picture and self._are_divided_pictures(deep):
+            bands, scale = replace(bands, dtype="uint8"), ((0.0, 1.0),) * bands.count
+        elif deep and bands.dtype == "uint8":
             example = self.rows.paths[deep[0].row]
             notes.append(Note(f"Most images have 8 bits, so deeper ones such as {example} are brought to 8.", False))
         has_alpha = not keeps_alpha and any(header.alpha != "no" for header in headers)
-        return Findings(Reading(bands, axes=self.axes, keeps_alpha=keeps_alpha), deep, tuple(notes), has_alpha)
+        return Findings(Reading(bands, None, scale, self.axes, keeps_alpha), deep, tuple(notes), has_alpha)
+
+    def _are_divided_pictures(self, deep: Sequence[Header]) -> bool:
+        if any(header.dtype.kind != "f" for header in deep):
+            return False
+        answers = set()
+        for answer in self._each([header.row for header in deep[:_ITEMS]], _was_8_bit):
+            if answer is False:
+                return False
+            answers.add(answer)
+        return True in answers
 
     def _each(self, rows: Sequence[int], look: Any) -> Iterator[Any]:
         "What `look` makes of the rasters of those of `rows` that can be read."
@@ -189,6 +214,8 @@ class Survey:
 
     def _glimpse(self, raster: Raster, wants_deep: bool) -> Glimpse:
         plain = self.findings.reading
+        if plain.scale and raster.dtype.kind == "f":
+            return Glimpse(*(part * 255 for part in stored_glimpse(raster, plain)))
         if (model_type(raster.dtype) != "uint8") != wants_deep:
             raise ValueError("it is of another depth than the set")
         return stored_glimpse(raster, plain)
@@ -202,8 +229,8 @@ class Survey:
     def scale(self) -> Scale | None:
         "That of all the stored bands in images deeper than 8 bits. None if no such image was met."
         stored, deep = self.findings.reading.stored, self.findings.deep
-        if not deep:
-            return None
+        if not deep or self.findings.reading.scale:
+            return self.findings.reading.scale
         glimpses = self.glimpses() if stored.dtype != "uint8" else []
         glimpses = glimpses or list(self._each([each.row for each in deep], lambda each: self._glimpse(each, True)))
         if not glimpses:
