@@ -821,6 +821,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'sslnb/data/loading/augmentation.py'),
                                                  'sslnb.data.loading.augmentation._change_rows': ( 'lib/data/loading/augmentation.html#_change_rows',
                                                                                                    'sslnb/data/loading/augmentation.py'),
+                                                 'sslnb.data.loading.augmentation._goes_one_by_one': ( 'lib/data/loading/augmentation.html#_goes_one_by_one',
+                                                                                                       'sslnb/data/loading/augmentation.py'),
                                                  'sslnb.data.loading.augmentation._jitter': ( 'lib/data/loading/augmentation.html#_jitter',
                                                                                               'sslnb/data/loading/augmentation.py'),
                                                  'sslnb.data.loading.augmentation._luma': ( 'lib/data/loading/augmentation.html#_luma',

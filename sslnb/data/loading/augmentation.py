@@ -139,7 +139,7 @@ def _blurred(x: Tensor, bells: Tensor) -> Tensor:
     down = band[:, None, None] @ across.view(count, channels, -1, width + spare_columns).unfold(2, window, _TILE).mT
     return down.flatten(2, 3)[..., :height, :width]
 
-# %% ../../../nbs/lib/data/loading/augmentation.ipynb #fc849462
+# %% ../../../nbs/lib/data/loading/augmentation.ipynb #0146bd9a
 def _rows(x: Tensor, rows: Tensor) -> Tensor:
     "`x[rows]` by whole images, which is fastest in the order that they have in memory."
     if x.is_contiguous():
@@ -147,11 +147,16 @@ def _rows(x: Tensor, rows: Tensor) -> Tensor:
     return x.permute(0, 2, 3, 1).index_select(0, rows).permute(0, 3, 1, 2)
 
 
+def _goes_one_by_one(x: Tensor) -> bool:
+    "On a CPU, copying large images one by one beats an indexed copy."
+    return x.is_cpu and x.shape[1:].numel() > 2**14
+
+
 def _change_rows(x: Tensor, rows: Tensor, change: Callable[[Tensor], Tensor]) -> None:
     if not len(rows):
         return
     changed = change(_rows(x, rows))
-    if x.is_cpu and x[0].numel() > 2**14:  # copying large images one by one beats an indexed copy
+    if _goes_one_by_one(x):
         for row, image in zip(rows.tolist(), changed, strict=True):
             x[row] = image
     else:
@@ -160,7 +165,11 @@ def _change_rows(x: Tensor, rows: Tensor, change: Callable[[Tensor], Tensor]) ->
 
 def flip_rows(x: Tensor, rows: Tensor) -> None:
     "Mirror the images `rows` of `x`."
-    _change_rows(x, rows, lambda chosen: chosen.flip(3))
+    if _goes_one_by_one(x):
+        for row in rows.tolist():
+            x[row] = x[row].flip(2)
+    else:
+        _change_rows(x, rows, lambda chosen: chosen.flip(3))
 
 
 def blur_rows(x: Tensor, rows: Tensor, bells: Tensor) -> None:

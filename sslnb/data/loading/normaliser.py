@@ -17,7 +17,7 @@ from ..preprocessing import Preprocessing
 from ...messages import counted
 from ...runtime.device import Device
 
-# %% ../../../nbs/lib/data/loading/normaliser.ipynb #ea0360dd
+# %% ../../../nbs/lib/data/loading/normaliser.ipynb #4bdedaf5
 def scale_ends(scale: object, channels: int) -> tuple[np.ndarray, np.ndarray]:
     "The value that becomes 0 in each of `channels`, and how much higher the one is that becomes 1."
     low, high = np.broadcast_to(np.array(scale or (0, 255), np.float64), (channels, 2)).T
@@ -51,7 +51,10 @@ class Normaliser:
         if width not in self._by_width:
             self._by_width[width] = self.device.upload(np.tile(self._numbers, width))
         shift, divisor, lowest, highest = self._by_width[width]
-        rows = out.copy_(x).permute(0, 2, 3, 1).flatten(2).sub_(shift).div_(divisor)
+        if x.dtype != out.dtype or found != channels or not x.is_contiguous(memory_format=torch.channels_last):
+            x = out.copy_(x)
+        rows = out.permute(0, 2, 3, 1).flatten(2)
+        torch.sub(x.permute(0, 2, 3, 1).flatten(2), shift, out=rows).div_(divisor)
         if self.preprocessing.scale is not None:
             rows.clamp_(lowest, highest)
         return out
