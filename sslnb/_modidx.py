@@ -1283,6 +1283,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'sslnb/data/sources/detection.py'),
                                               'sslnb.data.sources.detection._are_array_images': ( 'lib/data/sources/detection.html#_are_array_images',
                                                                                                   'sslnb/data/sources/detection.py'),
+                                              'sslnb.data.sources.detection._is_image_path': ( 'lib/data/sources/detection.html#_is_image_path',
+                                                                                               'sslnb/data/sources/detection.py'),
                                               'sslnb.data.sources.detection._is_labelled_array': ( 'lib/data/sources/detection.html#_is_labelled_array',
                                                                                                    'sslnb/data/sources/detection.py'),
                                               'sslnb.data.sources.detection._is_text': ( 'lib/data/sources/detection.html#_is_text',

@@ -243,6 +243,7 @@ def test_a_stack_opens_as_its_slices(save, tmp_path, options):
     images.table.to_csv(tmp_path / "listed.csv", index=False)
     listed = open_images(tmp_path / "listed.csv")
     assert listed.table.equals(images.table) and np.array_equal(listed.pixels(27), images.pixels(27))
+    assert np.array_equal(listed.rows.sizes(), open_images(list(images.paths)).rows.sizes())
     assert np.array_equal(listed.rows.sizes(), images.rows.sizes())
 
 

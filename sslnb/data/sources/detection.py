@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse_catalog', 'catalog_entry', 'split_in_name', 'is_opened', 'find_images']
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #4755791a
+# %% ../../../nbs/lib/data/sources/detection.ipynb #c8d6c27a
 import json
 import os
 import re
@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from ..archives import COMPRESSED, is_archive, picture_columns, refuse_compressed
-from ..filenames import SPLITS, is_array, is_image, split_mentioned, split_named
+from ..filenames import SPLITS, is_array, is_image, may_name_image, split_mentioned, split_named
 from ..images import Images, join
 from .arguments import Locator, Relocate, SourceArgs
 from .arrays import array_images, dataset_images, is_one_image, load_npy, with_labels
@@ -239,7 +239,7 @@ def _open_text(text: str, args: SourceArgs) -> Images:
         else images
     )
 
-# %% ../../../nbs/lib/data/sources/detection.ipynb #37d530b6
+# %% ../../../nbs/lib/data/sources/detection.ipynb #73324ce9
 def _labels_in(source: Any) -> Any:
     "`source` as labels, if that is what it holds."
     if _is_text(source):
@@ -297,6 +297,12 @@ def find_images(source: Any, args: SourceArgs) -> Images:
     return _open_list(source, args) if isinstance(source, list | tuple) else dataset_images(source)
 
 
+def _is_image_path(item: Any) -> bool:
+    "Whether `item` names an image or a part of one, such as a slice. A whole `.npy` file may be many."
+    text = os.fspath(item)
+    return is_image(text) or (may_name_image(text) and not is_array(text) and not os.path.lexists(text))
+
+
 def _is_labelled_array(item: tuple[Any, ...]) -> bool:
     "Whether `item` is a `.npy` file and one label, and not a file of images with a file or list of labels."
     return len(item) == 2 and is_array(os.fspath(item[0])) and np.isscalar(item[1]) and not is_array(str(item[1]))
@@ -315,10 +321,10 @@ def _open_list(items: Sequence[Any], args: SourceArgs) -> Images:
         return find_images(Paths.of(items), args)
     if len(items) == 2 and (labels := _labels_in(items[1])) is not None:
         return with_labels(find_images(items[0], args), labels)
-    if all(map(_is_text, items)) and 2 * sum(is_image(os.fspath(item)) for item in items) > len(items):
+    if all(map(_is_text, items)) and 2 * sum(map(_is_image_path, items)) > len(items):
         return find_images(Paths.of(items), args)
     first = items[0][0] if isinstance(items[0], tuple) else items[0]
-    if isinstance(items[0], tuple) and _is_text(first) and (is_image(os.fspath(first)) or _is_labelled_array(items[0])):
+    if isinstance(items[0], tuple) and _is_text(first) and (_is_image_path(first) or _is_labelled_array(items[0])):
         return with_labels(find_images([item[0] for item in items], args), [item[1] for item in items])
     if hasattr(first, "getbands") or (getattr(first, "ndim", 0) in (2, 3) and not is_frame(first)):
         return dataset_images(items)

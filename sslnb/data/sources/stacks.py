@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['may_be_stacks', 'slices_of', 'sliced', 'are_image_files', 'unmarked_images']
 
-# %% ../../../nbs/lib/data/sources/stacks.ipynb #77034730
+# %% ../../../nbs/lib/data/sources/stacks.ipynb #dbbe0d34
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def sliced(images: Images) -> Images:
     images = images.with_rows(parts, owners)
     return images.with_metadata(images.metadata.with_columns(columns)).with_notes(Note(text, is_warning=False))
 
-# %% ../../../nbs/lib/data/sources/stacks.ipynb #b0ee75a8
+# %% ../../../nbs/lib/data/sources/stacks.ipynb #f25af88b
 def are_image_files(arrays: Sequence[str], axes: str | None) -> bool:
     "Whether each of these `.npy` files is an image or a stack, and a row of its own."
     rows = files_at(arrays)
@@ -104,7 +105,8 @@ def unmarked_images(others: Sequence[str], pictures: int, axes: str | None) -> l
     "Those of the files `others` that are the images, if they outnumber the `pictures` beside them."
     if len(others) <= pictures:
         return []
-    if len(arrays := list(filter(is_array, others))) > pictures and are_image_files(arrays, axes):
+    arrays = [path for path in others if is_array(path) and not re.search(r"/(labels?|targets?)\.npy$", path)]
+    if len(arrays) > pictures and are_image_files(arrays, axes):
         return arrays
     bare = [path for path in others if not Path(path).suffix[1:].isalpha() and not path.endswith("DICOMDIR")]
     sample = [_is_dicom(bare[row]) for row in sample_rows(len(bare), 16)]
