@@ -27,7 +27,8 @@ function menu(label, options, chosen, onchoose) {
   const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
   const onchange = (event) => onchoose(pairs[event.target.selectedIndex][0]);
   const items = pairs.map(([value, text]) => h("option", { selected: value === chosen }, text));
-  return h("select", { "aria-label": label, title: label, onchange }, items);
+  // JupyterLab's shortcuts match a focused menu before they reach the view's own mark, and would take its keys.
+  return h("select", { "aria-label": label, title: label, onchange, "data-lm-suppress-shortcuts": true }, items);
 }
 
 /**

@@ -324,7 +324,7 @@ def test_hold_out_shares_no_pixel(scenes, stride):
     assert trainable(train) is train
 
 
-def test_extracting_again_reads_no_tile_even_after_a_move(settled, calls):
+def test_extracted_tiles_are_reused_and_follow_a_move(settled, calls):
     write("project/scenes/a.tif", noise(64, 96, 3, dtype=np.uint8))
     trunk = sslnb.load_trunk("convnet", weights=None, image_size=16, trunk_args={"widths": [4] * 4})
     options = {"out": "project/features", "workers": 0}

@@ -7,6 +7,7 @@ import pytest
 import tifffile
 
 import sslnb
+from sslnb.data.decoding.decoder import UnreadableImage
 from sslnb.figures.summary import data_url
 
 NAMES = ["dapi", "<b>actin", "tubulin", "$x_$", "golgi"]
@@ -105,7 +106,7 @@ def test_a_search_by_a_file_of_the_same_kind(cells, per_channel):
     assert found.rows[0] == 4 and found["similarity"][0] > 0.9999
     explorer.search([tifffile.imwrite(f"{band}.tif", pixels[7, :, :, band]) or f"{band}.tif" for band in range(5)])
     assert found_by(explorer).rows[0] == 7
-    with pytest.raises(sslnb.UnreadableImage, match="it has 1 channel, and the other images have 5"):
+    with pytest.raises(UnreadableImage, match="it has 1 channel, and the other images have 5"):
         explorer.search("0.tif")
 
 

@@ -354,6 +354,8 @@ def test_bands_are_chosen_with_the_mouse_and_the_keyboard(lab):
     expect_bands(4, 1, 2)
     page.keyboard.press("ArrowUp")  # the menu has been drawn anew, and still has the keyboard
     expect_bands(3, 1, 2)
+    page.keyboard.press("b")  # which names no band, and outside a menu would add a cell
+    expect(page.locator(".jp-Notebook .jp-Cell")).to_have_count(1)
     page.keyboard.press("Tab")
     page.keyboard.press("Home")
     expect_bands(3, 3, 3)
