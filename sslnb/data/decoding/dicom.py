@@ -13,7 +13,7 @@ import numpy as np
 from .pillow import MissingExtra
 from .rasters import RGB, Raster
 
-# %% ../../../nbs/lib/data/decoding/dicom.ipynb #71ca728d
+# %% ../../../nbs/lib/data/decoding/dicom.ipynb #85b9c247
 MOST_FRAMES = 100_000
 _JPEG_12_BITS = "1.2.840.10008.1.2.4.51"
 _JPEG_LOSSLESS = ("1.2.840.10008.1.2.4.57", "1.2.840.10008.1.2.4.70")
@@ -29,12 +29,13 @@ def _rescaling(header: Any, frame: int) -> tuple[float, float]:
     return float(holders[-1].get("RescaleSlope") or 1), float(holders[-1].get("RescaleIntercept") or 0)
 
 
-def _decompressed(scan: Any, index: int) -> np.ndarray:
+def _decompressed(scan: Any, frames: Any, index: int) -> np.ndarray:
+    "One frame of the file `frames`, which stands at the first. `scan` is its header."
     import imagecodecs
     from pydicom.encaps import get_frame
     from pydicom.pixels import convert_color_space
 
-    frame = get_frame(scan.PixelData, index, number_of_frames=int(scan.get("NumberOfFrames") or 1))
+    frame = get_frame(frames, index, number_of_frames=int(scan.get("NumberOfFrames") or 1))
     if scan.file_meta.TransferSyntaxUID in _JPEG_LS:
         pixels = imagecodecs.jpegls_decode(frame)
     else:
@@ -60,7 +61,7 @@ class DicomRaster(Raster):
             raise MissingExtra.of("DICOM", "pydicom") from None
         reader: Any = file
         self.file, self.header = reader, pydicom.dcmread(reader, stop_before_pixels=True)
-        header = self.header
+        header, self.header_size = self.header, file.tell()
         if "Rows" not in header or "BitsAllocated" not in header:
             raise ValueError("it is a DICOM file with no image, such as a report or an index")
         self.height, self.width, self.slices = header.Rows, header.Columns, int(header.get("NumberOfFrames") or 1)
@@ -100,7 +101,8 @@ class DicomRaster(Raster):
         self.file.seek(0)
         syntax = self.header.file_meta.TransferSyntaxUID
         if syntax in _JPEG_LS or syntax in _JPEG_LOSSLESS or (syntax == _JPEG_12_BITS and self.header.BitsStored > 8):
-            return _decompressed(dcmread(self.file), index)
+            self.file.seek(self.header_size + 12)  # past the tag, type and length of the pixel data
+            return _decompressed(self.header, self.file, index)
         is_read_whole = self.slices == 1 or syntax.is_deflated
         return pixel_array(dcmread(self.file) if is_read_whole else self.file, index=index)
 
