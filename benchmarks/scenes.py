@@ -29,7 +29,7 @@ scene, out, settings = sys.argv[1], sys.argv[2], json.loads(sys.argv[3])
 marks = [time.perf_counter()]
 tiles = sslnb.open_images(scene, tile=settings["tile"], stride=settings["stride"])
 marks.append(time.perf_counter())
-trunk = sslnb.load_trunk(settings["model"], weights=None, image_size=settings["image_size"], **settings["trunk"])
+trunk = sslnb.load_trunk(settings["model"], weights=None, image_size=settings["image_size"], stem="stock")
 features = sslnb.extract_features(trunk, tiles, out=f"{out}/features", **settings["extraction"])
 marks.append(time.perf_counter())
 sslnb.kmeans(features, 8).show_map().savefig(f"{out}/map.png")
@@ -98,7 +98,6 @@ def main():
 
     settings = {name: getattr(args, name) for name in ("tile", "stride", "model", "image_size")}
     settings["extraction"] = {} if args.workers is None else {"workers": args.workers}
-    settings["trunk"] = {}
     with tempfile.TemporaryDirectory(dir=args.scratch) as folder:
         scene = Path(folder, "scene.tif")
         write_scene(scene, args)
