@@ -23,7 +23,7 @@ ROOT = Path(__file__).resolve().parents[1]
 # The other imports of sslnb's jobs, such as Pillow, PyYAML, joblib and tqdm, come with the eight packages above.
 WHEELS = [
     *("pydantic", "pydantic-core", "annotated-types", "typing-inspection", "typing-extensions"),
-    *("cloudpickle", "platformdirs", "psutil"),
+    *("cloudpickle", "platformdirs", "psutil", "tifffile"),
     *("pytest-xdist", "execnet", "hypothesis", "sortedcontainers"),
     *("lightly", "lightning-utilities"),
 ]
