@@ -43,7 +43,7 @@ def resample(images: Tensor, rows: Tensor, row_weights: Tensor, columns: Tensor,
     weights = column_weights.view(count, 1, -1).expand_as(places)
     return _sums(lines.view(-1, channels), places, weights, columns.shape[2]).view(count, tall, -1, channels)
 
-# %% ../../../nbs/lib/data/loading/resizing.ipynb #29dc9987
+# %% ../../../nbs/lib/data/loading/resizing.ipynb #b9becac9
 _LARGEST = 1e30  # some files mark missing values with the largest float, whose sums would overflow
 
 
@@ -73,8 +73,9 @@ def resized(pixels: np.ndarray, shape: Shape, interpolation: str = "bilinear") -
     if interpolation not in ("bilinear", "bicubic"):
         return resized_by_pillow(pixels, shape, interpolation)
     if pixels.dtype == np.uint8 and channels <= 4:
-        whole = torch.from_numpy(np.ascontiguousarray(pixels))[None].permute(0, 3, 1, 2)
-        return F.interpolate(whole, shape, mode=interpolation, antialias=True)[0].permute(1, 2, 0).numpy()
+        whole = np.ascontiguousarray(pixels).reshape(1, height, width, channels).transpose(0, 3, 1, 2)
+        result = F.interpolate(torch.from_numpy(whole), shape, mode=interpolation, antialias=True)
+        return result.numpy()[0].transpose(1, 2, 0)
     floats = as_floats(torch.from_numpy(pixels))[None]
     if interpolation == "bilinear":
         floats = resample(floats, *_whole_triangles(height, shape[0]), *_whole_triangles(width, shape[1]))
