@@ -130,7 +130,7 @@ class ClusterJob(Job, FeatureExtraction):
             )
         return self
 
-# %% ../../nbs/lib/api/jobs.ipynb #346490fb
+# %% ../../nbs/lib/api/jobs.ipynb #2f07eb06
 Measure = Literal["knn", "linear_probe", "low_shot", "retrieval", "rankme", "predictions"]
 FITTED = ("knn", "linear_probe", "low_shot")
 
@@ -163,7 +163,11 @@ class EvaluateJob(Job, FeatureExtraction, PredictionExtraction):
                 scored = read_split(data if self.val_data is None else self.val_data, split, args)
         if "train" not in splits or (self.val_data is None and split in ("train", "all")):
             return None, scored
-        return trainable(splits["train"]), scored
+        training = trainable(splits["train"])
+        is_download = isinstance(self.model, str) and not Path(self.model).expanduser().exists()
+        if training and is_download and training.channels == scored.channels:  # which brings no scale of its own
+            training, scored = (images.with_scale(training.scale) for images in (training, scored))
+        return training, scored
 
     def choose_measures(self, training: Images | None, scored: Images) -> list[str]:
         "`measures`, or those that the model and the images allow. One that cannot be taken is refused."
