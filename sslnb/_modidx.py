@@ -762,6 +762,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                    'sslnb.data.images.Images.check': ('lib/data/images.html#images.check', 'sslnb/data/images.py'),
                                    'sslnb.data.images.Images.fingerprint': ( 'lib/data/images.html#images.fingerprint',
                                                                              'sslnb/data/images.py'),
+                                   'sslnb.data.images.Images.in_type_of': ( 'lib/data/images.html#images.in_type_of',
+                                                                            'sslnb/data/images.py'),
                                    'sslnb.data.images.Images.kept_from': ('lib/data/images.html#images.kept_from', 'sslnb/data/images.py'),
                                    'sslnb.data.images.Images.load': ('lib/data/images.html#images.load', 'sslnb/data/images.py'),
                                    'sslnb.data.images.Images.load_with_digest': ( 'lib/data/images.html#images.load_with_digest',

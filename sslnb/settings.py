@@ -188,7 +188,7 @@ class Reading(Compute):
             raise ValueError(f"data_args: {unknown('argument', strangers[0], _DATA_ARGS)}")
         return {**values, **own, "data_args": {name: given[name] for name in given if name not in own}}
 
-# %% ../nbs/lib/settings.ipynb #4fdf4366
+# %% ../nbs/lib/settings.ipynb #c05464ed
 class Settings(Reading):
     data: Source = None
     "Training images: anything that open_images takes. Default: the bundled sample, with the quick preset."
@@ -248,7 +248,7 @@ class Settings(Reading):
     "Largest gradient norm. The norm before clipping is logged as grad_norm."
 
     transform: Any = None
-    "A torchvision or albumentations transform, or any function of a PIL image, to replace the method's augmentation."
+    "A torchvision or albumentations transform, or any function of an image, to replace the method's augmentation."
     collate: Any = None
     "A function that turns a list of samples into a batch."
     shuffle: bool = True

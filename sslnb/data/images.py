@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['require_mostly_readable', 'Images', 'join', 'read_path']
 
-# %% ../../nbs/lib/data/images.ipynb #fc09a1ec
+# %% ../../nbs/lib/data/images.ipynb #032645f3
 import io
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -49,7 +50,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #1f35eb89
+# %% ../../nbs/lib/data/images.ipynb #f3efcb0c
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -267,6 +268,14 @@ class Images(Tabular):
         "The same rows with the bands that another set's `reading` has."
         how = Reading.from_json(reading)
         return self._changed(_survey=Survey(self.rows, how.axes, how.keeps_alpha, how.stored), _picks=how.picks)
+
+    def in_type_of(self, other: "Images") -> "Images":
+        "The same images, loaded in the type of `other`. 8 bits stand for the whole scale of whichever set is deeper."
+        findings, survey = self._survey.findings, copy(self._survey)
+        stored = replace(findings.reading.stored, dtype=other.bands.dtype)
+        survey.scale = other.scale or self.scale
+        survey.findings = findings._replace(reading=replace(findings.reading, stored=stored, scale=survey.scale))
+        return self._changed(_survey=survey)
 
     def with_rows(self, rows: Rows, owners: np.ndarray) -> "Images":
         "Other `rows` that are parts of these images, and are read like them. Row `i` is a part of row `owners[i]`."

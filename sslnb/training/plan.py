@@ -50,7 +50,7 @@ from .record import LENGTH, binding, code_digests, is_same_call, is_same_length,
 from .schedule import Schedule
 from .start import describe_start, digest_start, with_weights_spelt_out
 
-# %% ../../nbs/lib/training/plan.ipynb #b78c7c45
+# %% ../../nbs/lib/training/plan.ipynb #7eaa5457
 class Data(NamedTuple):
     "The `images` to train on, and those that are `held_out` as the `split` of that name, or None and `train`."
 
@@ -77,6 +77,9 @@ def _like(held_out: Images, images: Images) -> Images:
     if held_out.picks is None and held_out.stored_channels == images.stored_channels:
         held_out = held_out.with_channels(images.picks)
     held_out.check()
+    scales = {each.scale and each.value_range for each in (images, held_out)}
+    if scales in ({None, (0, 1)}, {None, (0, 255)}):  # pictures, which one side holds in a wider type
+        held_out = held_out.in_type_of(images)
     are_pictures = held_out.bands.is_picture and images.bands.is_picture
     if not are_pictures and (held_out.channels, held_out.scale is None) != (images.channels, images.scale is None):
         raise ValueError(

@@ -12,6 +12,8 @@ from torch import nn
 from torchvision.models import resnet18
 
 import sslnb
+from sslnb.settings import Settings
+from sslnb.training.plan import open_data
 
 EXACT = {"precision": "fp32", "device": "cpu"}
 SMALL = {"preset": "quick", "trunk_args": {"widths": [8, 16], "strides": [2, 2], "neck": []}, "eval_every": 0, **EXACT}
@@ -178,6 +180,14 @@ def test_deep_grey_is_one_channel_unless_the_weights_are_for_rgb(rgb_model):
     assert sslnb.load_trunk(train(grey)).preprocessing.channels == 1
     adapted = sslnb.train(grey, weights=rgb_model, steps=1, lr=0, eval_every=0, **EXACT)
     np.testing.assert_allclose(extract(adapted, grey).array, extract(rgb_model, grey).array, atol=1e-5)
+
+
+def test_pictures_in_floats_and_in_bytes_may_be_the_two_sides():
+    pictures = np.random.default_rng(0).integers(256, size=(32, 16, 16, 3), dtype=np.uint8)
+    floats = (pictures + np.float32(0.2)) / 255
+    for data, val_data, expected in [(floats, pictures, pictures / 255), (pictures, floats, pictures)]:
+        held_out = open_data(Settings(data=data[:24], val_data=val_data[24:])).held_out
+        np.testing.assert_allclose(held_out.load(0), expected[24], atol=1e-6)
 
 
 def test_a_result_keeps_its_scale_when_a_few_brighter_images_come(rgb_model):

@@ -105,7 +105,7 @@ def model_type(dtype: np.dtype) -> str:
     name = {"bool": "uint8", "int8": "int16"}.get(dtype.name, dtype.name)
     return name if name in ("uint8", "uint16", "int16") else "float32"
 
-# %% ../../../nbs/lib/data/decoding/bands.ipynb #6f79e148
+# %% ../../../nbs/lib/data/decoding/bands.ipynb #43d07f9c
 def intensities(raster: Raster) -> tuple[np.ndarray, float | None]:
     "The pixels of `raster` with the highest value for white, and the value that now stands for no data."
     pixels, no_data, black = raster.pixels(), raster.no_data, raster.black
@@ -156,11 +156,15 @@ def shrink(pixels: np.ndarray, short_side: int | None) -> np.ndarray:
     return _in_type(np.dstack([resized(pixels[:, :, n].astype(np.float32)) for n in range(channels)]), pixels.dtype)
 
 
-def _to_8_bits(pixels: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    low, high = scale.T
-    return _in_type((pixels - low) / (high - low) * 255, "uint8")
+_GAMMA = 0.6  # Counts and reflectances are linear, and most lie low in their scale. On a screen they would look dark.
 
-# %% ../../../nbs/lib/data/decoding/bands.ipynb #594694a5
+
+def _to_8_bits(pixels: np.ndarray, scale: np.ndarray, gamma: float = 1) -> np.ndarray:
+    low, high = scale.T
+    shares = (pixels - low) / (high - low)
+    return _in_type((shares if gamma == 1 else shares.clip(min=0) ** gamma) * 255, "uint8")
+
+# %% ../../../nbs/lib/data/decoding/bands.ipynb #ec161642
 @dataclass(frozen=True)
 class Reading:
     """The files have the bands `stored`, of which `picks` are used. `scale` is that of the picked ones.
@@ -270,4 +274,5 @@ class Reading:
         scale = np.array(self.scale, np.float32)[order]
         if shown == self.bands.true_colour:
             scale[:] = scale[:, 0].min(), scale[:, 1].max()
-        return np.ascontiguousarray(_to_8_bits(pixels[:, :, order], scale))
+        is_photograph = self.bands.count == 1 or shown == self.bands.rgb
+        return np.ascontiguousarray(_to_8_bits(pixels[:, :, order], scale, 1 if is_photograph else _GAMMA))
