@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Measure', 'FITTED', 'Job', 'ExtractJob', 'training_images', 'ClusterJob', 'EvaluateJob']
 
-# %% ../../nbs/lib/api/jobs.ipynb #f4648b06
+# %% ../../nbs/lib/api/jobs.ipynb #ee3a6e2a
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveInt, model_validator
 
 from .train import train
+from ..data.adapting import on_scale_of
 from ..data.images import Images
 from ..data.sources import open_apart, read_split, sample_folder, trainable
 from ..data.sources.arguments import SourceArgs
@@ -130,7 +131,7 @@ class ClusterJob(Job, FeatureExtraction):
             )
         return self
 
-# %% ../../nbs/lib/api/jobs.ipynb #2f07eb06
+# %% ../../nbs/lib/api/jobs.ipynb #6d5b73d5
 Measure = Literal["knn", "linear_probe", "low_shot", "retrieval", "rankme", "predictions"]
 FITTED = ("knn", "linear_probe", "low_shot")
 
@@ -166,7 +167,7 @@ class EvaluateJob(Job, FeatureExtraction, PredictionExtraction):
         training = trainable(splits["train"])
         is_download = isinstance(self.model, str) and not Path(self.model).expanduser().exists()
         if training and is_download and training.channels == scored.channels:  # which brings no scale of its own
-            training, scored = (images.with_scale(training.scale) for images in (training, scored))
+            training, scored = training.with_scale(training.scale), on_scale_of(scored, training)
         return training, scored
 
     def choose_measures(self, training: Images | None, scored: Images) -> list[str]:

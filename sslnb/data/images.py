@@ -50,7 +50,7 @@ def require_mostly_readable(skipped: Mapping[str, str], total: int, description:
             f"such as {example}: {reason}. Repair or remove those files, or correct their paths."
         )
 
-# %% ../../nbs/lib/data/images.ipynb #f3efcb0c
+# %% ../../nbs/lib/data/images.ipynb #c1b84c55
 class Images(Tabular):
     "Images in a fixed order, with their `.table`. `images[rows]` is a subset."
 
@@ -60,6 +60,7 @@ class Images(Tabular):
         self._table = _without_paths(table or Table.blank(len(rows.paths)))
         self._survey = Survey(rows)
         self._picks: tuple[int, ...] | None = None
+        self.bands_are_chosen = False  # even if they are all, in their own order
         self._scale: Scale | None = None  # if one has been chosen. A single range stands for all channels.
 
     @property
@@ -264,10 +265,15 @@ class Images(Tabular):
         "The same rows, read with these `axes`."
         return self if axes in (None, self.axes) else self._changed(_survey=replace(self._survey, axes=axes))
 
-    def read_as(self, reading: Mapping[str, Any]) -> "Images":
-        "The same rows with the bands that another set's `reading` has."
+    def read_as(self, reading: Mapping[str, Any], keeps_picks: bool = True) -> "Images":
+        "The same rows with the bands and the scale that another set's `reading` has."
         how = Reading.from_json(reading)
-        return self._changed(_survey=Survey(self.rows, how.axes, how.keeps_alpha, how.stored), _picks=how.picks)
+        scale = dict(zip(how.picks or range(how.stored.count), how.scale or (), strict=False))
+        survey, picks = (
+            Survey(self.rows, how.axes, how.keeps_alpha, how.stored, scale),
+            how.picks if keeps_picks else None,
+        )
+        return self._changed(_survey=survey, _picks=picks, bands_are_chosen=picks is not None)
 
     def in_type_of(self, other: "Images") -> "Images":
         "The same images, loaded in the type of `other`. 8 bits stand for the whole scale of whichever set is deeper."
@@ -298,7 +304,7 @@ class Images(Tabular):
         if self._picks is not None:
             numbers = tuple(self._picks[band] for band in numbers)
         is_all = numbers == tuple(range(images._unscaled.stored.count))
-        return images._changed(_picks=None if is_all else numbers, _scale=scale)
+        return images._changed(_picks=None if is_all else numbers, _scale=scale, bands_are_chosen=True)
 
     @property
     def scale(self) -> Scale | None:
@@ -379,7 +385,7 @@ def _without_paths(table: Table) -> Table:
         table = table.with_labels(None, table.classes)
     return table.with_paths(None)
 
-# %% ../../nbs/lib/data/images.ipynb #d6f88258
+# %% ../../nbs/lib/data/images.ipynb #399d15f3
 def join(parts: Sequence[Images]) -> Images:
     "One data set after another."
     if len(parts) == 1:
@@ -394,10 +400,13 @@ def join(parts: Sequence[Images]) -> Images:
     picks, axes = {part._picks for part in parts}, {part.axes for part in parts} - {None}
     if len(picks) > 1 or len(axes) > 1:
         raise ValueError(f"{description} were opened with different channels= or axes=. Give those for them together.")
-    images._picks, keeps_alpha = picks.pop(), any(part._survey.keeps_alpha for part in parts)
-    images._survey = Survey(rows, next(iter(axes), None), keeps_alpha, parts[0]._survey.known)
-    scales = {part._scale for part in parts}
-    return images.with_scale(scales.pop()) if len(scales) == 1 else images
+    if len(scales := {part._scale for part in parts}) > 1:
+        raise ValueError(f"{description} were given different scales. Join them first, and give them one.")
+    images._picks, images.bands_are_chosen = picks.pop(), all(part.bands_are_chosen for part in parts)
+    first, keeps_alpha = parts[0]._survey, any(part._survey.keeps_alpha for part in parts)
+    known_scale = first.known_scale if all(part._survey.known_scale == first.known_scale for part in parts) else {}
+    images._survey = Survey(rows, next(iter(axes), None), keeps_alpha, first.known, known_scale)
+    return images.with_scale(scales.pop())
 
 # %% ../../nbs/lib/data/images.ipynb #80a69658
 def read_path(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['originals', 'with_copies_held_out', 'shared_rows']
 
-# %% ../../nbs/lib/data/overlap.ipynb #d8da10e2
+# %% ../../nbs/lib/data/overlap.ipynb #181ada39
 import io
 import os
 from collections.abc import Callable, Sequence
@@ -15,6 +15,7 @@ import numpy as np
 from .contents import Contents
 from .filenames import is_held_out
 from .images import Images
+from .parts import ChannelFiles
 from .storage import Files, Joined, Rows, content_digest
 from .tables.arrow import places_in
 from .tables.places import touching
@@ -78,7 +79,31 @@ def _splits_by_scene(rows: Rows, held_out: Sequence[Rows], codes: Sequence[np.nd
         found[touching(owners, windows, all_codes == code)] = code
     return found[: len(own.owners)]
 
-# %% ../../nbs/lib/data/overlap.ipynb #74d58616
+# %% ../../nbs/lib/data/overlap.ipynb #8e395359
+def _has_channel_files(rows: Rows) -> bool:
+    return isinstance(rows, ChannelFiles) or (isinstance(rows, Joined) and any(map(_has_channel_files, rows.parts)))
+
+
+def _single_files(rows: Rows) -> tuple[Rows, np.ndarray]:
+    "`rows` with each file of a channel by itself, and the row that each belongs to."
+    if isinstance(rows, ChannelFiles):
+        return Joined.of(rows.parts), np.tile(np.arange(len(rows.paths)), len(rows.parts))
+    if not (isinstance(rows, Joined) and _has_channel_files(rows)):
+        return rows, np.arange(len(rows.paths))
+    files, owners = zip(*map(_single_files, rows.parts), strict=True)
+    return Joined.of(files), np.concatenate([np.flatnonzero(rows.owners == n)[each] for n, each in enumerate(owners)])
+
+
+def _originals_by_file(rows: Rows, held_out: Rows) -> np.ndarray:
+    "`originals` for rows whose files are all held out, or one is as an image. A blank channel in common is not enough."
+    (own, owners), (theirs, their_owners) = _single_files(rows), _single_files(held_out)
+    found, matches = np.full(len(rows.paths), -1), originals(Contents(own), [Contents(theirs)])
+    is_whole_image = np.bincount(their_owners)[their_owners[matches]] == 1
+    is_held = (matches >= 0) & (is_whole_image | ~np.isin(owners, owners[matches < 0]))
+    found[owners[is_held]] = their_owners[matches[is_held]]
+    return found
+
+
 def with_copies_held_out(images: Images, contents: Contents | None = None) -> Images:
     "`images`, with each training row that is also a held-out image given that image's split. `contents` are theirs."
     splits, parts, codes = images.metadata.splits, [], []
@@ -90,8 +115,11 @@ def with_copies_held_out(images: Images, contents: Contents | None = None) -> Im
         return images
     if has_tiles(images.rows) or any(map(has_tiles, parts)):
         return images.with_splits(np.where(splits == 0, _splits_by_scene(images.rows, parts, codes), splits))
-    found = originals(contents or Contents(images.rows), [Contents(part) for part in parts], splits == 0)
-    return images.with_splits(np.where(found < 0, splits, np.concatenate(codes)[found]))
+    if any(map(_has_channel_files, [images.rows, *parts])):
+        found = _originals_by_file(images.rows, Joined.of(parts))
+    else:
+        found = originals(contents or Contents(images.rows), [Contents(part) for part in parts], splits == 0)
+    return images.with_splits(np.where((found < 0) | (splits != 0), splits, np.concatenate(codes)[found]))
 
 # %% ../../nbs/lib/data/overlap.ipynb #ee2b2a65
 def shared_rows(table: Table, other: Table, are_equal: Callable[[np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..messages import counted, unknown
 
-# %% ../../nbs/lib/data/preprocessing.ipynb #8ba1086c
+# %% ../../nbs/lib/data/preprocessing.ipynb #c984eed8
 Fit = Literal["auto", "crop", "squash", "pad"]
 FITS: tuple[Fit, ...] = ("auto", "crop", "squash", "pad")
 Size = int | Sequence[int]
@@ -61,8 +61,11 @@ class Preprocessing:
     fit: Fit = "auto"
     scale: Scale | None = None
     clip: tuple[float, float] = (-3.0, 4.0)
-    bands: tuple[str, ...] | None = None  # the names of those that the model was trained on, unless they were pictures
+    bands: tuple[str, ...] | None = (
+        None  # the names of those that the model was trained on, unless they were plain pictures
+    )
     picked_from: int | None = None  # how many bands the training files had
+    is_measured: bool = False  # whether `mean` and `std` are those of these bands
 
     def __post_init__(self) -> None:
         # JSON gives lists back.
@@ -80,6 +83,11 @@ class Preprocessing:
         return len(self.mean)
 
     @property
+    def is_for_pictures(self) -> bool:
+        "Whether the model takes red, green and blue, or whatever was given in their place."
+        return self.channels == 3 and not self.is_measured
+
+    @property
     def shape(self) -> tuple[int, int]:
         "The height and width of the model's input."
         return self.size, self.width or self.size
@@ -95,7 +103,8 @@ class Preprocessing:
         "This preprocessing for a model of `channels`. Until those are measured, they get the middle of their scale."
         if channels == self.channels:
             return self
-        return replace(self, mean=(0.5,) * channels, std=(0.25,) * channels, scale=None, bands=None, picked_from=None)
+        unmeasured = replace(self, scale=None, bands=None, picked_from=None, is_measured=False)
+        return replace(unmeasured, mean=(0.5,) * channels, std=(0.25,) * channels)
 
     def __str__(self) -> str:
         def numbers(values: Sequence[float]) -> str:

@@ -58,7 +58,7 @@ def open_image(path: str) -> AbstractContextManager[Any]:
         return open_source(path)
     return nullcontext(Tile(Scene(partial(open_source, scene), _key(scene)), window))
 
-# %% ../../nbs/lib/data/tiles.ipynb #bb5219bc
+# %% ../../nbs/lib/data/tiles.ipynb #8b814466
 @dataclass
 class Tiles(Rows):
     "Row `i` is the window `windows[i]` of row `owners[i]` of `scenes`."
@@ -112,7 +112,7 @@ class Tiles(Rows):
     def stored(self, row: int) -> AbstractContextManager[BinaryIO]:
         try:
             with reading(self.paths[row]):
-                return array_as_file(self.tile(row).raster(self.axes).pixels())
+                return array_as_file(self.tile(row).raster(self.axes).identity())
         except UnreadableImage as error:
             raise OSError(error.reason) from error
 

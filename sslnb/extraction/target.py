@@ -34,7 +34,7 @@ from ..results.matching import list_key, sample_key
 from ..results.provenance import SCALE_CLAIMS, model_differences, model_key
 from ..results.result import Result
 
-# %% ../../nbs/lib/extraction/target.ipynb #ab2e19c2
+# %% ../../nbs/lib/extraction/target.ipynb #538c05b9
 _SETTINGS = ("layers", "precision", "top_k", "classes")
 
 
@@ -43,8 +43,6 @@ def describe_images(images: Images) -> dict[str, Any]:
     is_as_usual = images.bands.is_picture and images.picks is None
     decoder = digest(DECODER_VERSION, None if is_as_usual else images.reading)
     pixels: dict[str, Any] = {"reading": images.reading, "decoder": decoder if images.rows.is_plain else None}
-    if images.stored_channels > 3 or images.picks is not None:  # Only files of one kind number their bands alike.
-        pixels["channels"] = {f"of {images.stored_channels}": list(images.bands.names)}
     return {"data": images.description, "images": len(images), **pixels}
 
 

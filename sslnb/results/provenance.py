@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['HEADS', 'SCALE_CLAIMS', 'Source', 'model_differences', 'is_same_model', 'model_key', 'require_same_model']
 
-# %% ../../nbs/lib/results/provenance.ipynb #10e55c43
+# %% ../../nbs/lib/results/provenance.ipynb #1fd89e69
 from collections.abc import Mapping
 from typing import Any
 
+from ..data.decoding.bands import other_bands
 from ..identity import Difference, Identity, differences, digest
 
-# %% ../../nbs/lib/results/provenance.ipynb #5a466b3b
+# %% ../../nbs/lib/results/provenance.ipynb #f500a339
 HEADS = "heads"
 SCALE_CLAIMS = ("preprocessing.scale", "preprocessing.clip")
 Source = Mapping[str, Any]
@@ -22,7 +23,7 @@ def _uses_heads(source: Source) -> bool:
 
 
 def _model_identity(source: Source, with_heads: bool) -> Identity:
-    names = ["trunk", "preprocessing", "per_channel", "channels"]
+    names = ["trunk", "preprocessing", "per_channel"]
     if with_heads:
         names.append(HEADS)
     claims = {name: source[name] for name in names if source.get(name) is not None}
@@ -41,6 +42,8 @@ def _model_identity(source: Source, with_heads: bool) -> Identity:
 def model_differences(before: Source, now: Source, layer: str | None = None) -> list[Difference]:
     "How the models behind two results differ, in what decides `layer` or else any of their arrays."
     found = differences(*(_model_identity(source, layer in (None, HEADS)) for source in (before, now)))
+    if "reading" in before and "reading" in now and (bands := other_bands(before["reading"], now["reading"])):
+        found.append(Difference("channels", *bands))
     if not ("trunk" in before and "trunk" in now):
         claim = "weights" if _uses_heads(before) == _uses_heads(now) else "model"
         found += differences(*({name: each[name] for name in each if name == claim} for each in (before, now)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Data', 'open_data', 'evaluated_on', 'can_vote', 'labelled', 'Plan', 'Planner', 'make_plan']
 
-# %% ../../nbs/lib/training/plan.ipynb #f9c13b32
+# %% ../../nbs/lib/training/plan.ipynb #9f2d602c
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.adapting import for_images, measured_on, model_channels, with_trained_bands, with_trained_scale
+from sslnb.data.adapting import (
+    for_images,
+    in_rgb_order,
+    measured_on,
+    model_channels,
+    read_like,
+    with_bands_of,
+    with_trained_bands,
+    with_trained_scale,
+)
 from ..data.images import Images
 from ..data.loading.batch import TrainSampler
 from ..data.loading.cache import Decoded
@@ -50,7 +59,7 @@ from .record import LENGTH, binding, code_digests, is_same_call, is_same_length,
 from .schedule import Schedule
 from .start import describe_start, digest_start, with_weights_spelt_out
 
-# %% ../../nbs/lib/training/plan.ipynb #7eaa5457
+# %% ../../nbs/lib/training/plan.ipynb #535eb612
 class Data(NamedTuple):
     "The `images` to train on, and those that are `held_out` as the `split` of that name, or None and `train`."
 
@@ -67,26 +76,12 @@ class Data(NamedTuple):
 
 def _as_the_model_needs(images: Images, start: Preprocessing | None) -> Images:
     "`images` with the bands and the scale that the weights know, or else with a scale of their own."
-    if start is None:
-        return images.measured()
-    images = with_trained_bands(images, start).measured()
-    return with_trained_scale(images, start) if images.channels in (1, start.channels) else images
-
-
-def _like(held_out: Images, images: Images) -> Images:
-    if held_out.picks is None and held_out.stored_channels == images.stored_channels:
-        held_out = held_out.with_channels(images.picks)
-    held_out.check()
-    scales = {each.scale and each.value_range for each in (images, held_out)}
-    if scales in ({None, (0, 1)}, {None, (0, 255)}):  # pictures, which one side holds in a wider type
-        held_out = held_out.in_type_of(images)
-    are_pictures = held_out.bands.is_picture and images.bands.is_picture
-    if not are_pictures and (held_out.channels, held_out.scale is None) != (images.channels, images.scale is None):
-        raise ValueError(
-            f"The training images have {images.bands}, and {held_out.description} has {held_out.bands}. "
-            "Give val_data of the same kind."
-        )
-    return held_out.with_classes(images.classes).with_scale(images.scale)
+    model = start or Preprocessing(224)
+    images = with_trained_bands(images, model)
+    if images.channels == 3:
+        images = in_rgb_order(images, model)
+    images = images.measured()
+    return with_trained_scale(images, model) if images.channels in (1, model.channels) else images
 
 
 def open_data(settings: Settings, start: Preprocessing | None = None) -> Data:
@@ -107,7 +102,8 @@ def open_data(settings: Settings, start: Preprocessing | None = None) -> Data:
     images, offered = (limited(each, settings.limit, settings.seed) for each in (images, splits["train"]))
     images.check()
     images = _as_the_model_needs(images, start)
-    return Data(images, None if name == "train" else _like(splits[name], images), name, offered)
+    held_out = None if name == "train" else read_like(splits[name], images).with_classes(images.classes)
+    return Data(images, held_out, name, offered)
 
 # %% ../../nbs/lib/training/plan.ipynb #178f0099
 def evaluated_on(settings: Settings, data: Data) -> str:
@@ -163,11 +159,12 @@ def _kept_args(method: type[Method], task: Task, stored: Mapping[str, Any]) -> d
     changed = {name: value for name, value in stored.items() if usual.get(name, value) != value}
     return {name: value for name, value in changed.items() if not _names_code(value)}
 
-# %% ../../nbs/lib/training/plan.ipynb #37162212
-def _size_after(transform: Any, images: Images) -> int:
-    "The side of a user's views. Features are later extracted at the size that the model was trained on."
+# %% ../../nbs/lib/training/plan.ipynb #da0efcca
+def _size_after(transform: Any, images: Images) -> int | tuple[int, int]:
+    "The size of a user's views. Features are later extracted at the size that the model was trained on."
     with generators_kept():
-        return min(OwnViews(transform, images)(read_or_replace(Decoded(images), 0)[1], seed=0)[0].shape[:2])
+        height, width = OwnViews(transform, images)(read_or_replace(Decoded(images), 0)[1], seed=0)[0].shape[:2]
+    return height if height == width else (height, width)
 
 
 def _trunk_for(
@@ -179,11 +176,11 @@ def _trunk_for(
     options = {name: getattr(asked, name) for name in ("stem", "norm", "freeze", "checkpoint_segments")}
     trunk = build_trunk(**chosen, **options, weights=weights, channels=model_channels(images), filling=filling)
     prepared = trunk.preprocessing
-    has_new_input = prepared.bands is None and (prepared.channels != 3 or not is_trained)
+    has_new_input = not prepared.is_measured and (prepared.channels != 3 or not is_trained)
     if has_new_input and not bands.is_picture and bands.count == prepared.channels:
         prepared = measured_on(prepared, images)
     overruled = (choose(name, asked, kept, None) for name in ("mean", "std", "crop_fraction", "fit"))
-    trunk.preprocessing = for_images(prepared, images).overruled(*overruled)
+    trunk.preprocessing = for_images(with_bands_of(prepared, images), images).overruled(*overruled)
     return trunk
 
 

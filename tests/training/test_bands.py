@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 import tifffile
 import torch
+from PIL import Image
 from torch import nn
 from torchvision.models import resnet18
 
 import sslnb
+from sslnb.data.decoding.survey import sample_rows
 from sslnb.settings import Settings
 from sslnb.training.plan import open_data
 
 EXACT = {"precision": "fp32", "device": "cpu"}
+STAINS = ["dapi", "gfp"]
 SMALL = {"preset": "quick", "trunk_args": {"widths": [8, 16], "strides": [2, 2], "neck": []}, "eval_every": 0, **EXACT}
 
 
@@ -218,3 +221,120 @@ def test_a_run_that_saw_deep_images_in_8_bits_does_not_resume():
     )
     with pytest.raises(ValueError, match="saw these images as 8-bit"):
         train(pixels, out=shutil.copytree("run", "copy"), steps=4)
+
+
+def same(one, other):
+    return np.allclose(one.array, other.array, atol=1e-5)
+
+
+def opened(data, val_data, **data_args):
+    return open_data(Settings(data=data, val_data=val_data, data_args=data_args))
+
+
+@pytest.mark.parametrize("picks", [[3], [3, 0, 1]])
+def test_a_model_of_pictures_picks_its_bands_again(rgb_model, rgbn, picks):
+    run = train("rgbn", weights=rgb_model, trunk_args={}, data_args={"channels": picks})
+    assert same(extract(run, "rgbn"), extract(run, rgbn[..., picks].copy()))
+
+
+@pytest.mark.parametrize("picks", [None, [0, 1, 2]])
+def test_blue_green_red_is_extracted_in_the_order_of_training(rgb_model, picks):
+    pixels = scenes(channels=3)
+    run = train(
+        write("bgr", pixels, ["blue", "green", "red"]), weights=rgb_model, trunk_args={}, data_args={"channels": picks}
+    )
+    assert sslnb.load_trunk(run).preprocessing.bands[0] == ("blue" if picks else "red")
+    assert same(extract(run, "bgr"), extract(run, pixels if picks else pixels[..., ::-1].copy()))
+
+
+def test_held_out_bands_are_matched_by_name_or_refused():
+    pixels = scenes(8, 2, seed=1)
+    (
+        write("train", scenes(8, 2), STAINS),
+        write("turned", pixels[..., ::-1], STAINS[::-1]),
+        write("other", pixels, ["a", "b"]),
+    )
+    assert np.array_equal(opened("train", "turned").held_out.pixels(0), pixels[0])
+    assert np.array_equal(opened("train", "other", channels=[0, 1]).held_out.pixels(0), pixels[0])
+    with pytest.raises(ValueError, match="Give channels="):
+        opened("train", "other")
+    with pytest.raises(ValueError, match="same kind"):
+        opened("train", "turned", channels=[0])
+
+
+def test_all_bands_in_their_own_order_count_as_a_choice():
+    pixels = scenes(channels=2)
+    run = train(write("train", pixels, STAINS))
+    assert same(extract(run, write("other", pixels, ["a", "b"]), data_args={"channels": [0, 1]}), extract(run, "train"))
+
+
+def test_held_out_images_on_another_scale_are_refused_unless_they_are_given_one():
+    pixels = scenes(channels=2)
+    floats = sslnb.open_images(scenes(8, 2, seed=1) / np.float32(4096))
+    with pytest.raises(ValueError, match="black or white"):
+        opened(pixels, floats)
+    assert opened(pixels, floats.with_value_range((0, 1))).held_out.value_range == (0, 1)
+
+
+def test_features_of_other_bands_are_not_compared(rgb_model, rgbn):
+    pixels, pictures = scenes(8, 2), rgbn[..., :3].copy()
+    folders = write("one", pixels, STAINS), write("turned", pixels[..., ::-1], STAINS[::-1])
+    pairs = [[extract(rgb_model, folder, per_channel=True) for folder in folders]]
+    pairs += [
+        [extract(rgb_model, pictures), extract(rgb_model, sslnb.open_images(pictures, channels=picks))]
+        for picks in ([2, 1, 0], [1])
+    ]
+    for one, other in pairs:
+        with pytest.raises(ValueError, match="cannot be compared: .*channels is"):
+            sslnb.assign_clusters(sslnb.kmeans(one, 2), other)
+    clusters = sslnb.kmeans(extract(rgb_model, pictures), 2)
+    assert np.array_equal(sslnb.assign_clusters(clusters, extract(rgb_model, "rgbn")).assignments, clusters.assignments)
+
+
+def test_held_out_files_of_channels_are_not_trained_on():
+    Path("wells").mkdir()
+    for number, image in enumerate(scenes(8, 2)):
+        tifffile.imwrite(f"wells/A{number}_w1.tif", image[..., 0])
+        tifffile.imwrite(f"wells/A{number}_w2.tif", 0 * image[..., 1])  # a channel that all have in common
+    both = sslnb.open_images("wells", image=["w1", "w2"])
+    first = sslnb.open_images("wells/*_w1.tif")
+    assert len(opened(both, both[:2]).images) == 6
+    assert len(opened(first, both[:2].with_channels("w1")).images) == 6
+    assert len(opened(both.with_channels("w1"), first[:2]).images) == 6
+    assert len(opened(sslnb.open_images("wells", image=["w2", "w1"]), both[:2]).images) == 6
+
+
+def test_a_tile_is_extracted_again_when_its_scene_gets_a_no_data_value(rgb_model):
+    scene = scenes(1, 1, side=32)[0, ..., 0]
+    scene[:5] = 9999
+    for tags in ([], [(42113, "s", 0, "9999", True)]):
+        tifffile.imwrite("scene.tif", scene, extratags=tags)
+        tiles = sslnb.open_images("scene.tif", tile=16).with_value_range((0, 400))
+        assert same(extract(rgb_model, tiles, out="tiles"), extract(rgb_model, tiles))
+
+
+def test_the_images_of_a_result_keep_its_scale(rgb_model):
+    images = sslnb.open_images(write("cells", scenes()), channels=[4, 2, 0]).with_value_range((0, 30_000))
+    assert sslnb.open_images(extract(rgb_model, images)).scale == images.scale
+    with pytest.raises(ValueError, match="different scales"):
+        sslnb.open_images([images[:4], images[4:].with_value_range((0, 100))])
+
+
+def test_a_picture_in_colour_among_grey_ones_suits_a_model_of_one_channel():
+    run, pictures = (
+        train(scenes(channels=1)),
+        np.random.default_rng(0).integers(256, size=(40, 16, 16, 3), dtype=np.uint8),
+    )
+    odd = min(set(range(40)) - set(sample_rows(40, 16)))
+    for folder in ("grey", "mixed"):
+        Path(folder).mkdir()
+        for number, pixels in enumerate(pictures):
+            picture = Image.fromarray(pixels).convert("RGB" if (folder, number) == ("mixed", odd) else "L")
+            picture.save(f"{folder}/{number:02}.bmp")
+    np.testing.assert_allclose(extract(run, "mixed").array, extract(run, "grey").array, atol=0.02)
+    assert sslnb.load_trunk(train("mixed", weights=run, trunk_args={}, steps=5)).preprocessing.channels == 3
+
+
+def test_a_rectangular_transform_gives_a_rectangular_model():
+    run = train(scenes(), transform=lambda image: image[..., :8, :] if image.shape[0] == 5 else image[:8])
+    assert sslnb.load_trunk(run).preprocessing.shape == (8, 16)

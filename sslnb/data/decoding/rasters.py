@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-# %% ../../../nbs/lib/data/decoding/rasters.ipynb #10d23a6c
+# %% ../../../nbs/lib/data/decoding/rasters.ipynb #b8175c94
 MOST_CHANNELS = 64
 MOST_BYTES = 2**32  # in one image that is read whole
 RGB = (0, 1, 2)
@@ -44,7 +44,7 @@ class Raster(ABC):
     def select(self, index: int) -> None:
         "Make this raster stand for one of its slices."
         if not 0 <= index < self.slices:
-            raise ValueError(f"it has no slice {index}, only {self.slices}")
+            raise ValueError(f"it has no slice {index}, only {self.slices}. If its pages are slices, give axes='ZYX'")
         self.selected = index
 
     def require_one_slice(self) -> None:
@@ -65,8 +65,12 @@ class Raster(ABC):
         return self.read(self.selected or 0)
 
     def identity(self) -> np.ndarray:
-        "The values by which a slice is known to be the same as another."
+        "The values by which a slice is known to be the same as another. They change with what they stand for."
         pixels = self.pixels()
+        if self.no_data is not None and (missing := pixels == self.no_data).any():
+            pixels = np.where(missing, np.nan, pixels)
+        if self.black is not None:
+            pixels = np.negative(pixels, dtype=np.float64)
         return pixels[:, :, 0] if self.count == 1 else pixels
 
 

@@ -6,11 +6,11 @@
 __all__ = ['PICTURE_SUFFIXES', 'sample_rows', 'ending_in', 'steady_sample', 'Header', 'header_at', 'is_mask', 'Findings',
            'Survey', 'stored_glimpse', 'reading_of']
 
-# %% ../../../nbs/lib/data/decoding/survey.ipynb #794822a4
+# %% ../../../nbs/lib/data/decoding/survey.ipynb #e4d6010e
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -120,7 +120,7 @@ def _was_8_bit(raster: Raster) -> bool | None:
         return False
     return True if ((levels > 0.5) & (levels < 254.5)).any() else None
 
-# %% ../../../nbs/lib/data/decoding/survey.ipynb #56a4cb5f
+# %% ../../../nbs/lib/data/decoding/survey.ipynb #bb8fcc8a
 def _bands_of(headers: Sequence[Header], keeps_alpha: bool, paths: Sequence[str]) -> Bands:
     if not headers:
         return Bands(3, "uint8", ("0", "1", "2"), RGB)
@@ -164,6 +164,7 @@ class Survey:
     axes: str | None = None
     keeps_alpha: bool = False
     known: Bands | None = None  # from when the images were first opened. Paths do not tell the names of bands.
+    known_scale: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # from then too, by band
 
     @cached_property
     def findings(self) -> Findings:
@@ -235,11 +236,12 @@ class Survey:
         glimpses = glimpses or list(self._each([each.row for each in deep], lambda each: self._glimpse(each, True)))
         if not glimpses:
             return ((0.0, 1.0),) * stored.count
-        return find_scale(glimpses, np.result_type(*(header.dtype for header in deep)), stored.rgb)
+        found = find_scale(glimpses, np.result_type(*(header.dtype for header in deep)), stored.rgb)
+        return tuple(self.known_scale.get(band, ends) for band, ends in enumerate(found))
 
     def of(self, rows: Rows, with_scale: bool) -> "Survey":
         "The survey of some of these images. It has the same bands, and either the same scale or its own."
-        survey, findings = replace(self, rows=rows), self.findings
+        survey, findings = replace(self, rows=rows, known_scale=self.known_scale if with_scale else {}), self.findings
         # The deep images that were met may not be among these rows. Their types are what counts.
         survey.findings = findings._replace(deep=tuple(header._replace(row=0) for header in findings.deep))
         if with_scale or findings.reading.stored.dtype == "uint8":

@@ -17,7 +17,7 @@ from ..preprocessing import Preprocessing
 from ...messages import counted
 from ...runtime.device import Device
 
-# %% ../../../nbs/lib/data/loading/normaliser.ipynb #4bdedaf5
+# %% ../../../nbs/lib/data/loading/normaliser.ipynb #a21d19e9
 def scale_ends(scale: object, channels: int) -> tuple[np.ndarray, np.ndarray]:
     "The value that becomes 0 in each of `channels`, and how much higher the one is that becomes 1."
     low, high = np.broadcast_to(np.array(scale or (0, 255), np.float64), (channels, 2)).T
@@ -43,6 +43,8 @@ class Normaliser:
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         (count, found, height, width), channels = x.shape, self.preprocessing.channels
+        if (found, channels) == (3, 1):  # a picture in colour, among grey ones
+            x, found = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:], 1
         if found not in (1, channels):
             raise ValueError(f"The images have {found} channels, but the model takes {counted(channels, 'channel')}.")
         if out is None:

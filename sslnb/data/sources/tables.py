@@ -238,7 +238,7 @@ def file_images(path: Path, args: SourceArgs, gives_splits: bool = True) -> Imag
     locate = args.locator(path.parent, gives_splits)
     return sheet_images(sheet_of(path, args.image, locate.finds), locate, args)
 
-# %% ../../../nbs/lib/data/sources/tables.ipynb #85055913
+# %% ../../../nbs/lib/data/sources/tables.ipynb #4c610c29
 def result_images(result: Tabular, args: SourceArgs) -> Images:
     "The images of the rows of `result`."
     table: Table = result.metadata.with_own_columns(result.own_columns())
@@ -248,4 +248,4 @@ def result_images(result: Tabular, args: SourceArgs) -> Images:
     locate, reading = args.locator(Path.cwd(), False), getattr(result, "source", {}).get("reading")
     locate.axes = reading["axes"] if reading else args.axes
     images = listed_images(table.paths.spelt_out(), locate, f"the images of {kind}").with_metadata(table)
-    return images.read_as(reading) if reading and args.channels is None else images.with_axes(locate.axes)
+    return images.read_as(reading, args.channels is None) if reading else images.with_axes(locate.axes)

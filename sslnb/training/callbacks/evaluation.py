@@ -6,7 +6,7 @@
 __all__ = ['log', 'KNN_K', 'spread', 'name_collapse', 'choose_images', 'Encoded', 'log_accuracy', 'Evaluation', 'probe_gradient',
            'OnlineProbe']
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #e1e1d180
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #04e54036
 import logging
 import math
 from collections.abc import Iterable, Iterator
@@ -22,6 +22,7 @@ from torch.nn import functional as F
 
 from ...analysis.knn import count_hits, knn_accuracy, knn_accuracy_within
 from ...analysis.rank import rankme
+from ...data.adapting import for_images
 from ...data.images import Images
 from ...data.loading.batch import TrainSampler, View, exactly_once
 from ...data.loading.cache import Decoded, cached
@@ -54,7 +55,7 @@ def name_collapse(effective_rank: float, spread: float, most: int) -> str | None
         return f"the features use only {effective_rank:.1f} of {most} directions"
     return None
 
-# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #6f882f23
+# %% ../../../nbs/lib/training/callbacks/evaluation.ipynb #7efa1d28
 def choose_images(plan: Plan) -> tuple[Images, Images | None]:
     "The images to evaluate on, and those that vote for their classes, if there are labels."
     images, limit, rng = plan.images, plan.settings.eval_limit, np.random.default_rng(0)
@@ -90,18 +91,16 @@ class _Encoder:
 
     def __call__(self, trainer: Trainer) -> Encoded:
         world, trunk = trainer.world, trainer.method.trained_trunk
-        share = world.share(len(self.images))
+        share, prepared = world.share(len(self.images)), for_images(trunk.preprocessing, self.images)
         size = max(16, trainer.settings.batch_size // trainer.settings.accumulate // world.size)
         batches: Iterable[PlainBatch] = self.kept or plain_batches(
-            self._source(trainer), exactly_once(share, size), trunk.preprocessing, trainer.settings, world
+            self._source(trainer), exactly_once(share, size), prepared, trainer.settings, world
         )
-        image_bytes = pixel_bytes(self.images) * math.prod(trunk.preprocessing.shape)
+        image_bytes = pixel_bytes(self.images) * math.prod(prepared.shape)
         if not self.kept and image_bytes * (share.stop - share.start) <= _KEPT_BYTES:
             batches = self.kept = list(batches)
         features, rows = [np.zeros((0, trunk.dim), np.float32)], [np.zeros(0, np.int64)]
-        for batch, arrays in infer(
-            lambda x: {"output": trunk(x).float()}, batches, trunk.preprocessing, trainer.device
-        ):
+        for batch, arrays in infer(lambda x: {"output": trunk(x).float()}, batches, prepared, trainer.device):
             trainer.loader.skipped |= batch.skipped
             features += arrays.values()
             rows.append(batch.rows)
