@@ -64,13 +64,15 @@ def _forget_folder(result: Result) -> None:
     if isinstance(result, Clusters) and result.features is not None:
         result.features.path = result.features_path = None
 
-# %% ../../nbs/lib/api/extract.ipynb #8aaad21c
+# %% ../../nbs/lib/api/extract.ipynb #affd8069
 Splits = dict[str | None, tuple[Images, Contents]]
 
 
 def _open_splits(asked: Extraction) -> Splits:
     "The images of each split that was asked for, with what is known of their contents."
     data, splits = sample_folder() if asked.data is None else asked.data, {}
+    if is_run(data):
+        raise ValueError(f"{data} is a run, not images. Give the model first, and the images second.")
     for split in dict.fromkeys(asked.split) if asked.split else [None]:
         with SourceArgs.checked(**asked.data_args, relocate=asked.relocate) as args:
             images = limited(read_split(data, split, args), asked.limit, asked.seed)

@@ -29,9 +29,9 @@ def digest_each(parts: Iterable[object]) -> str:
         hasher.update(hashlib.sha256(data).digest())
     return hasher.hexdigest()[:24]
 
-# %% ../../nbs/lib/identity/records.ipynb #3c7a6191
+# %% ../../nbs/lib/identity/records.ipynb #41426df7
 Identity = Mapping[str, Any]
-_TOLERANCE = 1e-3
+_TOLERANCE = 1e-4
 
 
 class Difference(NamedTuple):

@@ -22,6 +22,7 @@ from sslnb.__main__ import main, shipped_notebooks
 ROOT = Path(__file__).parents[2]
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 DECLARED = {canonicalize_name(each.name): each for each in map(Requirement, PYPROJECT["project"]["dependencies"])}
+OPTIONAL = [Requirement(PYPROJECT["project"]["optional-dependencies"][name][0]).name for name in ("dicom", "heic")]
 NEED_NO_IMPORT = {
     "ipykernel": "runs the notebooks",
     "ipywidgets": "anywidget's base, which has to be version 8",
@@ -75,7 +76,7 @@ def test_every_import_is_declared_and_every_dependency_is_used():
             modules.add(node.module.partition(".")[0])
     providers = packages_distributions()
     imported = {canonicalize_name(providers[name][0]) for name in modules - sys.stdlib_module_names - {"sslnb"}}
-    assert imported | set(NEED_NO_IMPORT) == set(DECLARED)
+    assert imported | set(NEED_NO_IMPORT) == {*DECLARED, *OPTIONAL}
     assert not {"nbdev", "fastcore"} & set(DECLARED)
 
 

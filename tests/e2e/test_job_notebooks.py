@@ -49,7 +49,8 @@ def test_help_lists_each_parameter_as_it_is_defined(name):
 def test_each_extraction_parameter_reaches_the_extractor(name, run_cells, shapes, monkeypatch):
     given = {"model": "convnet", "weights": "random", "checkpoint": "best", "layers": ["block2"], "image_size": 16}
     given |= {"limit": 9, "relocate": ("a", "b"), "gpus": 2, "device": "cpu", "precision": "fp16", "seed": 3}
-    given |= {"batch_size": 7, "workers": 1}
+    given |= {"batch_size": 7, "workers": 1, "trust": True, "per_channel": True}
+    given |= {"mean": [0.1, 0.2, 0.3], "std": [0.3, 0.2, 0.1], "crop_fraction": 0.5, "fit": "pad"}
     if name == "extract":
         given |= {"nodes": 2, "rendezvous": "meet", "restarts": 1, "timeout_s": 5, "per_image": True}
     # The tests below cover the rest.
@@ -69,7 +70,7 @@ def test_a_classifier_is_trained_tested_and_used(run_cells, shapes, tmp_path):
     made = run_cells("extract", kind="predictions", data=str(shapes), split="[train,val]", top_k="1", train_steps="2")
     assert [result.top_classes.shape for result in made["results"]] == [(72, 1), (24, 1)]
     assert (made["results"][1].path / "predictions.csv").exists()
-    (run,) = map(sslnb.Run, tmp_path.glob("runs/*-supervised"))
+    (run,) = map(sslnb.Run, tmp_path.glob("runs/*-supervised-*"))
     assert run.settings["steps"] == 2
 
     settings = {"model": str(run.path), "data": str(shapes), "out": "scores"}

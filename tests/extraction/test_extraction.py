@@ -105,7 +105,7 @@ def test_features_match_timm(name, tmp_path):
     with torch.no_grad():
         expected = model(torch.stack([transform(Image.open(file)) for file in sorted(tmp_path.glob("*.jpg"))]))
     for precision, least in [("fp32", 0.9999), ("auto", 0.995)]:
-        found = sslnb.extract_features(name, tmp_path, precision=precision, device="cpu").array
+        found = sslnb.extract_features(name, tmp_path, precision=precision, device="cpu", fit="crop").array
         assert torch.cosine_similarity(torch.tensor(found), expected).min() >= least
 
 

@@ -132,6 +132,7 @@ def test_a_model_is_what_it_computes_and_not_how_it_prints(monkeypatch):
 
 
 def test_a_vit_with_other_heads_is_another_model():
+    torch.manual_seed(0)
     shape = {"img_size": 16, "patch_size": 4, "embed_dim": 24, "depth": 2, "num_classes": 0}
     two, three = (timm.models.VisionTransformer(num_heads=heads, **shape) for heads in (2, 3))
     three.load_state_dict(two.state_dict())

@@ -35,8 +35,9 @@ def at(axes, x, y):
 
 
 def group_at(axes, x, y):
+    "The group whose colour is laid over the grey of the scene."
     colour = at(axes, x, y)
-    return None if np.ptp(colour) < 0.01 else int(np.abs(group_colours(8) - colour).sum(1).argmin())
+    return None if np.ptp(colour) < 0.01 else int(np.corrcoef(colour, group_colours(8))[0, 1:].argmax())
 
 
 def legend(plot):

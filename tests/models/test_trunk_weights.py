@@ -4,6 +4,7 @@ import argparse
 import sys
 import threading
 import types
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,6 +18,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from sslnb import Run, export_trunk, load_trunk
+from sslnb.data.preprocessing import Preprocessing
 from sslnb.files import write_record
 from sslnb.models.build import build_trunk
 from sslnb.results.run import checkpoint_path, write_checkpoint
@@ -322,7 +324,7 @@ def test_a_run_of_a_trunk_from_a_cell_opens_with_that_trunk(tmp_path):
     with pytest.raises(ValueError, match="MyTrunk, weights="):
         load_trunk(run)
     loaded = load_trunk(make(), weights=run)
-    assert torch.equal(loaded(X), trunk(X)) and loaded.preprocessing == trunk.preprocessing
+    assert torch.equal(loaded(X), trunk(X)) and replace(loaded.preprocessing, scale=None) == trunk.preprocessing
 
 
 def test_modules_keep_their_weights_unless_none_are_asked_for():
@@ -376,7 +378,7 @@ def test_pretrained_trunks_are_timms(name):
     trunk, config, x = load_trunk(name), timm.data.resolve_model_data_config(net), torch.randn(1, 3, 224, 224)
     assert_close(trunk(x), net(x))
     expected = (config["input_size"][1], config["mean"], config["std"], config["crop_pct"], config["interpolation"])
-    assert tuple(vars(trunk.preprocessing).values()) == expected
+    assert trunk.preprocessing == Preprocessing(*expected)
     assert load_trunk(name, image_size=32).spec["stem"] == "stock"
     with pytest.raises(ValueError, match="do not fit these trunk_args"):
         load_trunk(name, trunk_args={"depth": 13} if "vit" in name else {"layers": [2, 2, 2, 3]})

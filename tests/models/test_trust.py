@@ -134,7 +134,7 @@ def test_training_starts_from_it_once_it_is_named_or_trusted(theirs, shapes, giv
 
 @pytest.mark.parametrize("name", ["os:getpid", "sslnb.files:cache_folder", "__main__:main#0", "hf_hub:theirs"])
 def test_no_name_is_harmless(theirs, name):
-    write_weights(Path("bad.pt"), {}, build_trunk("convnet").spec | {"trunk": name}, None)
+    write_weights(Path("bad.pt"), {}, build_trunk("convnet").spec | {"trunk": name})
     record = json.loads(Path("method/run.json").read_text())
     record["settings"]["method"] = name
     Path("method/run.json").write_text(json.dumps(record))
@@ -147,7 +147,7 @@ def test_timm_reads_nothing_that_a_file_names(tmp_path):
     trunk, path = build_trunk("test_resnet", image_size=16).eval(), tmp_path / "theirs.pt"
 
     def stored(**changes):
-        write_weights(path, trunk.net.state_dict(), trunk.spec | changes, None)
+        write_weights(path, trunk.net.state_dict(), trunk.spec | changes)
         return path
 
     absent = str(tmp_path / "absent.pth")

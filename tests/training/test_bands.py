@@ -285,7 +285,7 @@ def test_features_of_other_bands_are_not_compared(rgb_model, rgbn):
         for picks in ([2, 1, 0], [1])
     ]
     for one, other in pairs:
-        with pytest.raises(ValueError, match="cannot be compared: .*channels is"):
+        with pytest.raises(ValueError, match=r"cannot be compared: .*channels is"):
             sslnb.assign_clusters(sslnb.kmeans(one, 2), other)
     clusters = sslnb.kmeans(extract(rgb_model, pictures), 2)
     assert np.array_equal(sslnb.assign_clusters(clusters, extract(rgb_model, "rgbn")).assignments, clusters.assignments)

@@ -22,7 +22,8 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 import sslnb
-from sslnb.extraction.inference import centre
+from sslnb.data.loading.fitting import fitted
+from sslnb.data.preprocessing import Preprocessing
 from sslnb.files import FORMAT
 from sslnb.identity.code import name_of
 from sslnb.methods.simclr import SimCLR
@@ -311,7 +312,10 @@ def test_the_untrained_baseline_has_the_statistics_of_the_training_images(tiny):
 
     unadapted, prepared = features("val"), trunk.preprocessing
     pixels = np.stack(
-        [centre(image, 16, 1.0, "bilinear") for image in map(sslnb.open_images(tiny["data"]).read, range(72))]
+        [
+            fitted(image, Preprocessing(16, crop_fraction=1))
+            for image in map(sslnb.open_images(tiny["data"]).read, range(72))
+        ]
     )
     x = v2.functional.normalize(torch.tensor(pixels).permute(0, 3, 1, 2) / 255, prepared.mean, prepared.std)
     torch.optim.swa_utils.update_bn([x], trunk)

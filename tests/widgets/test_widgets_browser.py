@@ -342,7 +342,7 @@ def test_bands_are_chosen_with_the_mouse_and_the_keyboard(lab):
     sslnb.Features.in_memory({"x": np.random.default_rng(0).random((8, 4))}, **about).save(lab.folder / "of bands")
 
     def expect_bands(*bands):
-        url = data_url(np.tile((levels[list(bands)] / 4095 * 255).round().astype(np.uint8), (16, 16, 1)))
+        url = data_url(np.tile(((levels[list(bands)] / 4095) ** 0.6 * 255).round().astype(np.uint8), (16, 16, 1)))
         expect(page.locator(".tiles img").first).to_have_attribute("src", url)
         expect(page.locator(".card img").first).to_have_attribute("src", url)
 

@@ -48,7 +48,7 @@ def path_splits(paths: Paths) -> np.ndarray:
     places = places_of(folder[shared:] for folder in folders)
     return split_codes(None if place.split == "unused" else place.split for place in places)[rows]
 
-# %% ../../../nbs/lib/data/tables/table.ipynb #a44f8bc0
+# %% ../../../nbs/lib/data/tables/table.ipynb #458cf591
 MARKS = (".content", ".stamp", ".digest")
 RESERVED = ("path", "label", "split", ".class", *MARKS)
 
@@ -179,7 +179,8 @@ class Table:
 
     def label_advice(self) -> str:
         "How to get labels, for a table that has none."
-        if not self.columns.keys() - {"scene", "x", "y", "file", "slice"}:  # those only say where an image lies
+        places = {"scene", "x", "y", "file", "slice"} if self.columns.keys() & {"scene", "slice"} else set()
+        if not self.columns.keys() - places:
             return "Put the images in a folder for each class, or list them in a table with a column called label."
         example = self.likely_label()
         return (

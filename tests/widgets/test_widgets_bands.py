@@ -36,7 +36,7 @@ def features(cells):
 
 
 def stretched(pixels, bands):
-    return (pixels[:, :, bands] / 4095 * 255).round().astype(np.uint8)
+    return ((pixels[:, :, bands] / 4095) ** 0.6 * 255).round().astype(np.uint8)
 
 
 def found_by(explorer):
