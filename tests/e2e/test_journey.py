@@ -141,7 +141,7 @@ MISTAKES = {
     "extract_features('photos/', 'runs/photos')": "is a run.*model first",
     "extract_features('runs/photos', 'photos/', layers='rse4')": "Did you mean 'res4'",
     "extract_features('runs/photos', 'photos/', out='photos')": "new or empty folder",
-    "extract_features('runs/photos', 'photos/', out='features', image_size=24)": "size was .*Choose another out",
+    "extract_features('runs/photos', 'photos/', out='features', image_size=32)": "size was .*Choose another out",
     "extract_predictions('runs/photos', 'photos/')": "Train a classifier",
     "kmeans('runs/photos', 3)": "is a run.*extract_features",
     "kmeans('photos/', 3)": "extract_features",
