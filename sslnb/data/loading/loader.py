@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Augmenter', 'TrainLoader']
 
-# %% ../../../nbs/lib/data/loading/loader.ipynb #011cdd1a
+# %% ../../../nbs/lib/data/loading/loader.ipynb #f6b3b4b9
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..adapting import model_channels
 from ..images import Images
 from sslnb.data.loading.augmentation import (
     COLOUR_DRAWS,
@@ -91,7 +92,7 @@ class Augmenter:
                 self.normalise(recolour(self.as_levels(pixels) if self.as_levels else pixels, plan), out)
         return finished
 
-# %% ../../../nbs/lib/data/loading/loader.ipynb #a8337aa6
+# %% ../../../nbs/lib/data/loading/loader.ipynb #d6538826
 class TrainLoader:
     """Batches of `views` of `images` for one rank. `passes` is how often the run will read them.
 
@@ -108,8 +109,7 @@ class TrainLoader:
         on_progress: Callable[[float], object] = lambda done: None,
     ) -> None:
         if preprocessing is None:
-            channels = 3 if images.bands.is_picture else images.channels
-            preprocessing = unnormalising(Preprocessing(views[0].size, scale=images.scale), channels)
+            preprocessing = unnormalising(Preprocessing(views[0].size, scale=images.scale), model_channels(images))
         check_suits(preprocessing, images)
         self.views, self.settings, self.world, self.preprocessing = views, settings, world, preprocessing
         self.normalise = Normaliser(preprocessing, world.device)

@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['scale_ends', 'unnormalising', 'Normaliser', 'check_suits', 'pixel_bytes']
 
-# %% ../../../nbs/lib/data/loading/normaliser.ipynb #d9847d9a
+# %% ../../../nbs/lib/data/loading/normaliser.ipynb #5d1a3d3b
 from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..adapting import model_channels
 from ..images import Images
 from ..preprocessing import Preprocessing
 from ...messages import counted
@@ -66,7 +67,7 @@ class Normaliser:
         shift, divisor = self._numbers[:2]
         return x.permute(0, 2, 3, 1).cpu().numpy() * divisor + shift
 
-# %% ../../../nbs/lib/data/loading/normaliser.ipynb #e597761e
+# %% ../../../nbs/lib/data/loading/normaliser.ipynb #def2ee0d
 def check_suits(preprocessing: Preprocessing, images: Images) -> None:
     "Refuse `images` whose channels or depth a model with this `preprocessing` cannot take."
     bands = images.bands
@@ -84,4 +85,4 @@ def check_suits(preprocessing: Preprocessing, images: Images) -> None:
 
 def pixel_bytes(images: Images) -> int:
     "The most that a pixel of `images` takes on its way to the model. Any picture of a set may be in colour."
-    return 3 if images.bands.is_picture else images.channels * np.dtype(images.bands.dtype).itemsize
+    return model_channels(images) * np.dtype(images.bands.dtype).itemsize
